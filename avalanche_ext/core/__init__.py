@@ -1,0 +1,1 @@
+"""The methods' maths and stored state, in torch alone. Private."""

@@ -1,0 +1,53 @@
+"""STIL's detector of similar tasks (Algorithm 1) and its similarity loss (Eq. 9)."""
+
+import math
+from collections.abc import Sequence
+
+import ot
+import torch
+from torch import Tensor
+
+MIN_SAMPLES = 4
+
+
+def wasserstein(a: Tensor, b: Tensor) -> float:
+    """The squared 2-Wasserstein distance between the rows of `a` and of `b`, each of equal mass."""
+    if a.shape[1] != b.shape[1]:
+        return math.inf
+    centre = a.mean(0)  # Squares of uncentred features would cancel in float32.
+    cost = torch.cdist(a - centre, b - centre).double().square().cpu().numpy()
+    scale = float(cost.max())
+    return scale * float(ot.emd2([], [], cost / scale)) if 0 < scale < math.inf else scale
+
+
+def calibrated_distance(a: Tensor, b: Tensor) -> float:
+    """How much further apart two samples are than two halves of one: about 0 for equal distributions, at any scale."""
+    half = min(len(a), len(b)) // 2
+    if 2 * half < MIN_SAMPLES:
+        return math.inf
+    a1, a2, b1, b2 = a[:half], a[half : 2 * half], b[:half], b[half : 2 * half]
+    between = wasserstein(a1, b1) + wasserstein(a2, b2)
+    within = wasserstein(a1, a2) + wasserstein(b1, b2)
+    # Constant features, as after dead units, are no evidence of similarity.
+    return between / within - 1 if within > 0 else math.inf
+
+
+def printed_rule(original: Sequence[float], learning: Sequence[float], threshold: float) -> list[bool]:
+    """Algorithm 1, line 14, on each earlier task's distance in the original and in the learning model."""
+
+    def shares(distances: Sequence[float]) -> list[float]:
+        total = sum(filter(math.isfinite, distances)) or 1.0
+        return [distance / total for distance in distances]
+
+    return [0 < before - now < threshold for before, now in zip(shares(original), shares(learning), strict=True)]
+
+
+def similarity_loss(weight: Tensor, basis: Tensor, similar_bases: Sequence[Tensor]) -> Tensor:
+    """The mean over similar tasks j of -log((1 + cos) / 2), cos being the mean row-wise cosine of WBBᵀ and Wb_jb_jᵀ.
+
+    b_j lies in B, so a row's cosine is ‖w b_j‖ / ‖w B‖.
+    """
+    rows = weight.reshape(len(basis), -1, basis.shape[1]).to(basis.dtype)
+    whole = (rows @ basis).norm(dim=-1).clamp(min=1e-12)
+    cosines = torch.stack([((rows @ part).norm(dim=-1) / whole).mean() for part in similar_bases])
+    return -((1 + cosines) / 2).log().mean()

@@ -1,0 +1,119 @@
+"""Bases of layer inputs. Every tensor here leads with a `groups` axis, which is 1 except in grouped convolutions.
+
+Groups of lower rank are padded with zero columns.
+"""
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor
+
+from avalanche_ext.core.capture import Forward, watching_rows
+from avalanche_ext.core.slots import Slots
+
+# Past this width a layer is described by as many rows, not by a (width, width) matrix.
+MAX_DENSE_WIDTH = 1024
+MAX_ROWS_PER_SAMPLE = 32
+# Eigenvalues under this share of the energy are float32 noise, and their vectors arbitrary.
+NOISE = 1e-10
+
+
+class InputGram:
+    """RᵀR of the rows R (groups, n, width) that one weight has multiplied."""
+
+    def __init__(self) -> None:
+        self._gram: Tensor | None = None
+        self._rows: list[Tensor] = []
+
+    def add(self, rows: Tensor) -> None:
+        if rows.shape[-1] > MAX_DENSE_WIDTH:
+            self._rows.append(rows.to(torch.float32, copy=True))
+        else:
+            gram = rows.double().mT @ rows.double()
+            self._gram = gram if self._gram is None else self._gram + gram
+
+    def spectrum(self, outside: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Squared singular values (groups, k), descending, their vectors (groups, width, k), and ‖R‖² (groups,).
+
+        This is the SVD of STIL's Eq. 17. With a basis `outside` it is that of Eq. 19's residual; ‖R‖² stays whole.
+        """
+        basis = None if outside is None else outside.double()
+        if self._gram is not None:
+            gram = self._gram
+            if basis is not None:
+                gram = _remove(_remove(gram, basis).mT, basis)
+            values, vectors = torch.linalg.eigh(gram)
+            return values.flip(-1).clamp(min=0), vectors.flip(-1), self._gram.diagonal(dim1=1, dim2=2).sum(-1)
+        rows = torch.cat(self._rows, dim=1).double()
+        energy = rows.square().sum((1, 2))
+        if basis is not None:
+            rows = _remove(rows, basis)
+        values, left = torch.linalg.eigh(rows @ rows.mT)
+        values = values.flip(-1).clamp(min=0)
+        return values, rows.mT @ left.flip(-1) / values.sqrt().clamp(min=1e-30)[:, None], energy
+
+    def factor(self) -> Tensor:
+        """At most MAX_DENSE_WIDTH rows with this Gram matrix; a wider layer keeps its strongest directions."""
+        values, vectors, _ = self.spectrum()
+        return (vectors * values.sqrt()[:, None]).mT[:, :MAX_DENSE_WIDTH].float().contiguous()
+
+
+def collect_grams(
+    slots: Slots, names: Collection[str], forward: Forward, batches: Iterable[Tensor], samples: int
+) -> dict[str, InputGram]:
+    """Run `batches`, which hold `samples` samples in all. Patches and positions are thinned at random."""
+    grams: dict[str, InputGram] = {}
+
+    def see(name: str, rows: Tensor) -> None:
+        per_sample = MAX_DENSE_WIDTH / samples if rows.shape[-1] > MAX_DENSE_WIDTH else MAX_ROWS_PER_SAMPLE
+        most = max(1, round(per_sample * len(x)))
+        if rows.shape[1] > most:
+            rows = rows[:, torch.randperm(rows.shape[1], device=rows.device)[:most]]
+        with torch.autocast(rows.device.type, enabled=False):
+            grams.setdefault(name, InputGram()).add(rows)
+
+    with watching_rows(slots, names, see):
+        for x in batches:
+            forward(x)
+    return grams
+
+
+def new_basis(gram: InputGram, energy_share: float, basis: Tensor | None = None) -> Tensor:
+    """The fewest directions (groups, width, k) that, with `basis`, hold `energy_share` of the inputs' energy.
+
+    STIL's Eq. 18 and 20. Without `basis`, its complement is OSN's null space (Eq. 10-12).
+    """
+    values, vectors, energy = gram.spectrum(basis)
+    still_outside = values.flip(-1).cumsum(-1).flip(-1)
+    keep = (still_outside > (1 - energy_share) * energy[:, None]) & (values > NOISE * energy[:, None])
+    return (vectors * keep[:, None])[..., : int(keep.sum(-1).max())].float().contiguous()
+
+
+def fullness(basis: Tensor) -> float:
+    """The share of a layer's input directions that `basis` spans."""
+    return min(1.0, round(float(basis.square().sum())) / (basis.shape[0] * basis.shape[1]))
+
+
+class NullSpace:
+    """Removes the component in `basis` (groups, width, k), through the smaller of it and its complement."""
+
+    def __init__(self, basis: Tensor) -> None:
+        self.groups, self.width, rank = basis.shape
+        self._is_complement = 2 * rank > self.width and self.width <= MAX_DENSE_WIDTH
+        if self._is_complement:
+            identity = torch.eye(self.width, dtype=torch.float64, device=basis.device)
+            values, vectors = torch.linalg.eigh(identity - basis.double() @ basis.double().mT)
+            free = values > 0.5
+            basis = (vectors * free[:, None])[..., self.width - int(free.sum(-1).max()) :].to(basis.dtype)
+        self._vectors = (basis[0] if self.groups == 1 else basis).contiguous()
+        self._transposed = self._vectors.mT
+
+    def project(self, matrix: Tensor) -> Tensor:
+        """A weight-shaped tensor, or input rows (n, width), with every row moved into the null space."""
+        rows = matrix.reshape(*self._vectors.shape[:-2], -1, self.width).to(self._vectors.dtype)
+        inside = rows @ self._vectors @ self._transposed
+        return (inside if self._is_complement else rows - inside).reshape(matrix.shape).to(matrix.dtype)
+
+
+def _remove(rows: Tensor, basis: Tensor) -> Tensor:
+    return rows - rows @ basis @ basis.mT

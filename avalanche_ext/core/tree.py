@@ -1,0 +1,27 @@
+"""Stored state is a tree of dicts and lists over tensors, bytes and JSON scalars. Its leaves are never changed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """A copy with new containers. By default it shares the leaves, which makes it a cheap snapshot."""
+    if isinstance(tree, dict):
+        return {key: map_leaves(value, change) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [map_leaves(value, change) for value in tree]
+    return change(tree)
+
+
+def stored_bytes(tree: Any) -> int:
+    """The size of the tensors and coded blocks. One that several tasks share is stored, and counted, once."""
+    sizes: dict[int, int] = {}
+
+    def measure(leaf: object) -> None:
+        if isinstance(leaf, Tensor | bytes):
+            sizes[id(leaf)] = leaf.nbytes if isinstance(leaf, Tensor) else len(leaf)
+
+    map_leaves(tree, measure)
+    return sum(sizes.values())

@@ -1,0 +1,221 @@
+"""Make a run's data, model and strategy."""
+
+import hashlib
+import inspect
+import json
+import math
+import pkgutil
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from avalanche.benchmarks.scenarios import CLScenario, DatasetExperience, EagerCLStream
+from avalanche.core import SupervisedPlugin
+from avalanche.training.plugins import EvaluationPlugin
+from torch import nn
+
+from avalanche_ext.compat.batches import read
+from avalanche_ext.compat.experiences import classes, task_labels
+from avalanche_ext.compat.loop import Loop
+from avalanche_ext.core.seeding import generator, seed_globals
+from avalanche_ext.errors import InputError
+from avalanche_ext.experiments import catalog
+from avalanche_ext.experiments.settings import Run
+from avalanche_ext.models import MultiHead
+from avalanche_ext.streams import from_archive
+from avalanche_ext.streams.tasks import first, make_benchmark
+
+VALIDATION_SHARE = 0.1
+# With no epochs given, a task gets about this many steps, within these epochs.
+AUTO_STEPS, AUTO_EPOCHS = 400, (3, 50)
+EVAL_BATCH_VALUES = 2**19
+
+
+@dataclass
+class Stream:
+    train: list[Any]
+    scored: list[Any]
+    input_shape: tuple[int, ...]
+    classes: int
+
+    @property
+    def scored_name(self) -> str:
+        return self.scored[0].origin_stream.name
+
+
+def resolve(kind: str, name: str, known: dict[str, catalog.Entry]) -> Callable[..., Any]:
+    if str(Path.cwd()) not in sys.path:  # An installed command does not look in the current folder.
+        sys.path.append(str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(known[name].path if name in known else name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot import the {kind} {name} ({error}). Write it as package.module.name.") from None
+
+
+def _call(name: str, make: Callable[..., Any], offered: dict[str, Any], given: dict[str, Any]) -> Any:
+    """Pass all that is `given`, and whatever is `offered` that `make` names."""
+    signature = inspect.signature(make)
+    arguments = {**{key: value for key, value in offered.items() if key in signature.parameters}, **given}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"Cannot call {name}: {error}. It takes: {', '.join(signature.parameters)}.") from None
+    return make(**arguments)
+
+
+def build_benchmark(run: Run, seed: int) -> Any:
+    return _benchmark(run.benchmark, run.data, run.tasks, seed, json.dumps(run.benchmark_args))
+
+
+@lru_cache(maxsize=1)
+def _benchmark(name: str, data: str | None, tasks: int | None, seed: int, arguments: str) -> Any:
+    make, given = resolve("benchmark", name, catalog.BENCHMARKS), json.loads(arguments)
+    if name == "folder":
+        if data is None:
+            raise InputError("--benchmark folder needs --data with the folder or .npz archive to read.")
+        if Path(data).expanduser().is_file():
+            return _call(name, from_archive, {}, {"data": data, "tasks": tasks, **given})
+    offered = {"seed": seed, "return_task_id": True, "data": data, "dataset_root": data}
+    offered |= {"tasks": tasks, "n_experiences": tasks}
+    fixed = catalog.BENCHMARKS[name].fixed if name in catalog.BENCHMARKS else {}
+    offered = {**fixed, **{key: value for key, value in offered.items() if value is not None}}
+    if data is not None and not {"data", "dataset_root"} & inspect.signature(make).parameters.keys():
+        raise InputError(f"The benchmark {name} reads no files. Leave out --data, or name another with --benchmark.")
+    seed_globals(torch.device("cpu"), seed, "benchmark")
+    benchmark = _call(name, make, offered, given)
+    if not hasattr(benchmark, "train_stream") or not hasattr(benchmark, "test_stream"):
+        raise InputError(f"{name} returned a {type(benchmark).__name__}. It must return an Avalanche benchmark.")
+    return benchmark
+
+
+def data_checksum(run: Run) -> str:
+    """Of the stream at seed 0. All of our own streams' data counts, and a sample of anyone else's."""
+    benchmark, digest = build_benchmark(run, 0), hashlib.sha256()
+    if hasattr(benchmark, "parts"):
+        digest.update(repr([part and part.checksum() for task in benchmark.parts for part in task]).encode())
+    else:
+        for experience in (*benchmark.train_stream, *benchmark.test_stream):
+            dataset = experience.dataset.eval()
+            digest.update(str(len(dataset)).encode())
+            for batch in read(dataset, torch.linspace(0, len(dataset) - 1, 64).long(), 64):
+                digest.update(b"".join(column.contiguous().numpy().tobytes() for column in batch[:2]))
+    return digest.hexdigest()[:16]
+
+
+def build_stream(run: Run) -> Stream:
+    benchmark = build_benchmark(run, run.seed)
+    if run.heads == "one" and hasattr(benchmark, "parts"):
+        benchmark = make_benchmark(benchmark.parts, task_labels=False)
+    train, test = list(benchmark.train_stream), list(benchmark.test_stream)
+    if len(test) != len(train):
+        raise InputError(f"{run.benchmark} has {len(train)} training and {len(test)} test experiences. Pair them up.")
+    # The head is sized on the whole stream, so that tuning on the first tasks uses the same model.
+    class_count = 1 + max(max(classes(experience)) for experience in (*train, *test))
+    train = list(first(train, run.first_tasks or run.tasks))
+    if run.split == "test":
+        scored = test
+    elif "valid" in benchmark.streams:
+        scored = list(benchmark.streams["valid"])
+    else:
+        train, scored = _set_validation_aside(train)
+    return Stream(train, scored[: len(train)], tuple(train[0].dataset[0][0].shape), class_count)
+
+
+def _set_validation_aside(experiences: list[Any]) -> tuple[list[Any], list[Any]]:
+    streams: dict[str, list[Any]] = {"train": [], "scored": []}
+    for experience in experiences:
+        order = torch.randperm(len(experience.dataset), generator=generator("validation")).tolist()
+        count = max(1, int(VALIDATION_SHARE * len(order)))
+        streams["train"].append(_like(experience, experience.dataset.subset(order[count:])))
+        streams["scored"].append(_like(experience, experience.dataset.subset(order[:count])))
+    split = CLScenario([EagerCLStream(name, parts) for name, parts in streams.items()])
+    return list(split.streams["train"]), list(split.streams["scored"])
+
+
+def all_at_once(experiences: list[Any]) -> Any:
+    dataset = type(experiences[0].dataset)([experience.dataset for experience in experiences])
+    return EagerCLStream("train", [DatasetExperience(dataset=dataset)])[0]
+
+
+def _like(experience: Any, dataset: Any) -> DatasetExperience:
+    part = DatasetExperience(dataset=dataset)
+    part.task_labels, part.classes_in_this_experience = task_labels(experience), classes(experience)
+    return part
+
+
+def with_automatic_choices(run: Run, stream: Stream) -> Run:
+    steps = sum(math.ceil(len(experience.dataset) / run.batch_size) for experience in stream.train) / len(stream.train)
+    epochs = min(max(round(AUTO_STEPS / steps), AUTO_EPOCHS[0]), AUTO_EPOCHS[1])
+    model = "convnet" if len(stream.input_shape) == 3 else "mlp"
+    return run.model_copy(update={"model": run.model or model, "epochs": run.epochs or epochs})
+
+
+def build_model(run: Run, stream: Stream) -> nn.Module:
+    assert run.model is not None
+    seed_globals(torch.device(run.device), run.seed, "model")
+    offered = {"input_shape": stream.input_shape, "input_size": math.prod(stream.input_shape)}
+    offered |= dict.fromkeys(("classes", "num_classes"), stream.classes)
+    given = {} if run.width == 1 else {"width": run.width}
+    model = _call(run.model, resolve("model", run.model, catalog.MODELS), offered, given)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{run.model} returned a {type(model).__name__}. It must return a torch.nn.Module.")
+    if run.model in catalog.MODELS and run.heads == "per-task":
+        assert isinstance(model, nn.Sequential)
+        return MultiHead(model[:-1], model[-1].in_features, stream.classes)
+    return model
+
+
+def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
+    if run.device != "cpu" and (torch.device(run.device).index or 0) >= torch.cuda.device_count():
+        raise InputError(f"This machine has no device {run.device}. Use --device cpu.")
+    model = build_model(run, stream).to(run.device)
+    optimizer: torch.optim.Optimizer
+    if run.optimizer == "adam":
+        optimizer = torch.optim.Adam(model.parameters(), run.lr, weight_decay=run.weight_decay, fused=True)
+    else:
+        optimizer = torch.optim.SGD(model.parameters(), run.lr, run.momentum, weight_decay=run.weight_decay)
+    make = resolve("strategy", run.strategy, catalog.STRATEGIES)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No loggers specified")
+        evaluator = EvaluationPlugin(metrics, collect_all=False)
+    arguments = {
+        "model": model,
+        "optimizer": optimizer,
+        "criterion": nn.CrossEntropyLoss(),
+        "train_mb_size": run.batch_size,
+        "train_epochs": run.epochs,
+        "eval_mb_size": max(run.batch_size, EVAL_BATCH_VALUES // math.prod(stream.input_shape)),
+        "device": run.device,
+        "plugins": [CosineSchedule(run.lr)] if run.schedule == "cosine" else [],
+        "evaluator": evaluator,
+    }
+    if inspect.isclass(make) and issubclass(make, Loop):
+        arguments["seed"] = run.seed
+    try:
+        return make(**arguments, **run.options)
+    except (TypeError, InputError) as error:
+        raise InputError(f"Cannot build {run.label}: {error} Check its arguments.") from None
+
+
+class CosineSchedule(SupervisedPlugin):
+    """Lowers the learning rate from `lr` to 0 over each task, step by step."""
+
+    def __init__(self, lr: float) -> None:
+        super().__init__()
+        self.lr = lr
+
+    def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        done = strategy.clock.train_exp_iterations / (len(strategy.dataloader) * strategy.train_epochs)
+        self._set(strategy, (1 + math.cos(math.pi * done)) / 2)
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        self._set(strategy, 1)
+
+    def _set(self, strategy: Any, factor: float) -> None:
+        for group in strategy.optimizer.param_groups:
+            group["lr"] = self.lr * factor

@@ -1,0 +1,72 @@
+"""The names that the command line knows. Imports nothing heavy, so that a wrong name is answered at once."""
+
+from typing import Any, NamedTuple
+
+
+class Entry(NamedTuple):
+    path: str
+    options: str = ""
+    fixed: dict[str, Any] = {}
+
+
+_OURS = "pretrained allow_revisit"
+_MASKS = f"{_OURS} density score_lr"
+_SHARING = f"{_MASKS} shared_fraction rho mixup_weight mixup_alpha"
+_DETECTOR = "kept_samples similarity_threshold"
+_STIL = "similarity_rule layer_wise similarity_loss transfer_head open_similar patience"
+_BASELINES = "avalanche_ext.compat.baselines"
+
+STRATEGIES = {
+    "stil": Entry("avalanche_ext.STIL", f"{_OURS} energy basis_samples {_DETECTOR} {_STIL}"),
+    "osn": Entry("avalanche_ext.OSN", f"{_SHARING} energy basis_samples"),
+    "stil+": Entry("avalanche_ext.STILPlus", f"{_OURS} task_bytes forward_transfer backward_transfer {_DETECTOR}"),
+    "osn+": Entry("avalanche_ext.OSNPlus", f"{_SHARING} task_bytes forward_transfer"),
+    "gpm": Entry("avalanche_ext.GPM", f"{_OURS} energy basis_samples"),
+    "wsn": Entry("avalanche_ext.WSN", _MASKS),
+    "one": Entry("avalanche_ext.ONE"),
+    "one-warm": Entry("avalanche_ext.ONE", fixed={"warm_start": True}),
+    "one-rounded": Entry("avalanche_ext.STILPlus", "task_bytes", {"forward_transfer": False, "kept_samples": 0}),
+    "joint": Entry(f"{_BASELINES}.Naive"),
+    "naive": Entry(f"{_BASELINES}.Naive"),
+    "ewc": Entry(f"{_BASELINES}.EWC", "ewc_lambda mode decay_factor", {"ewc_lambda": 100.0}),
+    "lwf": Entry(f"{_BASELINES}.LwF", "alpha temperature", {"alpha": 1.0, "temperature": 2.0}),
+    "gem": Entry(f"{_BASELINES}.GEM", "patterns_per_exp memory_strength", {"patterns_per_exp": 200}),
+}
+DEFAULT_STRATEGIES = ["stil", "osn", "stil+", "osn+", "one", "naive", "ewc", "lwf", "gem"]
+
+_STREAMS = "avalanche_ext.streams"
+BENCHMARKS = {
+    "permuted-digits": Entry(f"{_STREAMS}.permuted_digits"),
+    "pmnist": Entry(f"{_STREAMS}.pmnist"),
+    "cifar100": Entry(f"{_STREAMS}.cifar100"),
+    "cifar100-superclass": Entry(f"{_STREAMS}.cifar100_superclass"),
+    "cifar100-50": Entry(f"{_STREAMS}.cifar100", fixed={"classes_per_task": 2}),
+    "mini-imagenet": Entry(f"{_STREAMS}.mini_imagenet"),
+    "tiny-imagenet": Entry(f"{_STREAMS}.tiny_imagenet"),
+    "5-datasets": Entry(f"{_STREAMS}.five_datasets"),
+    "femnist10": Entry(f"{_STREAMS}.femnist10"),
+    "mixed": Entry(f"{_STREAMS}.mixed"),
+    "femnist-1": Entry(f"{_STREAMS}.femnist"),
+    "femnist-2": Entry(f"{_STREAMS}.femnist", fixed={"tasks": 35}),
+    "fceleba-1": Entry(f"{_STREAMS}.fceleba"),
+    "fceleba-2": Entry(f"{_STREAMS}.fceleba", fixed={"tasks": 20}),
+    "emnist-femnist": Entry(f"{_STREAMS}.emnist_femnist"),
+    "cifar100-fceleba": Entry(f"{_STREAMS}.cifar100_fceleba"),
+    "folder": Entry(f"{_STREAMS}.from_folder"),
+}
+
+MODELS = {
+    "mlp": Entry("avalanche_ext.models.mlp"),
+    "convnet": Entry("avalanche_ext.models.convnet"),
+    "alexnet": Entry("avalanche_ext.models.alexnet"),
+    "lenet5": Entry("avalanche_ext.models.lenet5"),
+    "reduced-resnet18": Entry("avalanche_ext.models.reduced_resnet18"),
+    "tiny-imagenet-net": Entry("avalanche_ext.models.tiny_imagenet_net"),
+}
+
+PROTOCOLS = ["quick", "paper", "stil-paper", "osn-paper"]
+FOLLOW_STIL = ("stil", "stil+", "gpm")
+
+
+def is_import_path(name: str) -> bool:
+    return ("." in name or ":" in name) and all(part.isidentifier() for part in name.replace(":", ".", 1).split("."))

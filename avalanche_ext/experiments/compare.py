@@ -1,0 +1,97 @@
+"""The main job: check, tune, run, and write the results."""
+
+import sys
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from avalanche_ext.errors import InputError
+from avalanche_ext.evaluation import ContinualMetrics
+from avalanche_ext.experiments import building, figures, results, tables
+from avalanche_ext.experiments.executors import execute_all
+from avalanche_ext.experiments.planning import plan_runs, trials
+from avalanche_ext.experiments.results import Record
+from avalanche_ext.experiments.runner import finished_record
+from avalanche_ext.experiments.settings import Job, Run
+from avalanche_ext.files import write_text
+
+
+def compare(job: Job, command: str) -> bool:
+    """Returns whether every run finished."""
+    planned = plan_runs(job)
+    checksum = _check(planned)
+    try:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(job.folder / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise InputError(f"Another sweep is writing to {job.folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {job.folder}: {error.strerror}. Choose another --out.") from None
+    with lock:
+        runs = plan_runs(job, _tune(job, planned, checksum, command)) if job.tune else planned
+        records = results.with_fwt_vs_one(_run_all(job, runs, checksum, job.wandb))
+        config = job.model_dump()
+        if kept := results.write_results(job.folder / "results.json", records, command, config=config):
+            _say(f"The earlier results had other settings, and are kept as {kept}.")
+        write_text(job.folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        print(tables.for_terminal(records))
+        figures.draw_all(records, job.folder, ["png"])
+    _say(f"Results, figures and config.yaml are in {job.folder}.")
+    return all(map(results.is_finished, records))
+
+
+def _check(runs: list[Run]) -> str:
+    """Read the data and build every strategy once, so that bad input stops the job before any training."""
+    checksum, streams = building.data_checksum(runs[0]), {}
+    for run in {run.label: run.model_copy(update={"seed": 0}) for run in runs}.values():
+        if run.heads not in streams:
+            streams[run.heads] = building.build_stream(run)
+        stream = streams[run.heads]
+        building.build_strategy(building.with_automatic_choices(run, stream), stream, ContinualMetrics())
+    return checksum
+
+
+def _tune(job: Job, runs: list[Run], checksum: str, command: str) -> dict[str, dict[str, Any]]:
+    """By label, the trial with the best validation ACC over the job's first seed."""
+    assert job.tune is not None
+    tried: list[tuple[dict[str, Any], Run]] = []
+    for index in range(job.tune):
+        chosen = {run.label: trials(run.strategy, job.tune)[index] for run in runs}
+        for run in plan_runs(job, chosen):
+            if run.seed == job.seeds[0]:
+                tried.append(
+                    (chosen[run.label], run.model_copy(update={"split": "validation", "first_tasks": job.tune_tasks}))
+                )
+    records = _run_all(job, [run for _, run in tried], checksum, None)
+    best: dict[str, dict[str, Any]] = {}
+    for (trial, run), record in sorted(zip(tried, records, strict=True), key=lambda pair: -(pair[1]["acc"] or 0)):
+        if results.is_finished(record):
+            best.setdefault(run.label, trial)
+    results.write_results(job.folder / "tuning.json", records, command, best=best)
+    return best
+
+
+def _run_all(job: Job, runs: list[Run], checksum: str, project: str | None) -> list[Record]:
+    runs = [run.model_copy(update={"data_checksum": checksum}) for run in runs]
+    unique, folder = {run.key: run for run in runs}, job.folder.resolve()
+    stored = {key: finished_record(run, folder) for key, run in unique.items()}
+    done = {k: r for k, r in stored.items() if r is not None and project in (None, r.get("wandb_project"))}
+    if done:
+        _say(f"{len(done)} of {len(unique)} runs are finished already.")
+    pending = sorted((run for key, run in unique.items() if key not in done), key=lambda run: run.seed)
+    # Logging FWT against ONE after each task needs ONE's result first.
+    phases = [[r for r in pending if (r.label == "one") == first] for first in (True, False)] if project else [pending]
+    progress = job.jobs == 1 and job.slurm is None and sys.stderr.isatty()
+    for phase in phases:
+        finished = list(done.values())
+        calls = [(r, folder, results.separate_accuracies(r.settings(), finished), project, progress) for r in phase]
+        for run, record in execute_all(calls, job):
+            done[run.key] = record
+            outcome = f"failed: {record['error']}" if "error" in record else f"{run.split} ACC {record['acc']:.2%}"
+            _say(f"[{len(done)}/{len(unique)}] {run.label}, seed {run.seed}: {outcome}")
+    return [done[run.key] for run in runs]
+
+
+def _say(message: str) -> None:
+    print(tables.printable(message), file=sys.stderr, flush=True)

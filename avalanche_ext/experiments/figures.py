@@ -1,0 +1,159 @@
+"""Figures of one benchmark's runs, averaged over seeds."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from avalanche_ext.experiments.results import Record
+from avalanche_ext.experiments.tables import Group, group_runs, printable
+from avalanche_ext.files import replacing
+
+MAX_GROUPS = 40
+MAX_LAYERS = 12
+MARKERS = "osD^vP*X"
+# Users' names are text, never maths. Type 42 fonts are what publishers ask for.
+STYLE: Any = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "font.size": 9}
+
+
+def draw_all(records: Sequence[Record], folder: Path, formats: Sequence[str], prefix: str = "") -> None:
+    groups = [group for group in group_runs(records) if group.finished]
+    if len(groups) > MAX_GROUPS:  # More could not be told apart, so the most accurate are drawn.
+        groups = sorted(groups, key=lambda group: -fmean(group.values("acc") or [0]))[:MAX_GROUPS]
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        for name, draw in FIGURES.items():
+            figure = draw(groups) if groups else None
+            for kind in formats:
+                path = folder / f"{prefix}{name}.{kind}"
+                if figure is None:
+                    path.unlink(missing_ok=True)  # An earlier job's figure would pass for this one's.
+                    continue
+                with replacing(path) as draft:
+                    figure.savefig(draft, format=kind, dpi=130)
+
+
+def _name(group: Group, groups: Sequence[Group]) -> str:
+    name = group.strategy + (f" ({group.protocol})" if len({other.protocol for other in groups}) > 1 else "")
+    return printable(name)[:60]
+
+
+def _look(index: int) -> dict[str, Any]:
+    return {"color": f"C{index % 10}", "marker": MARKERS[(index + index // 10) % len(MARKERS)]}
+
+
+def _mean_matrix(group: Group) -> np.ndarray:
+    return 100 * np.array([run["accuracy_matrix"] for run in group.finished.values()], dtype=float).mean(0)
+
+
+def _panels(count: int, width: float, height: float) -> tuple[Figure, list[Any]]:
+    columns = min(count, max(3, math.ceil(math.sqrt(count))))
+    rows = math.ceil(count / columns)
+    figure = Figure((width * columns + 1, height * rows + 0.3), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def _whole_ticks(*axes: Any) -> None:
+    for axis in axes:
+        axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+
+
+def _legend(figure: Figure, lines: Sequence[Any], groups: Sequence[Group]) -> None:
+    names = [_name(group, groups) for group in groups]
+    figure.legend(lines, names, loc="outside right upper", frameon=False, ncols=1 + len(names) // 21)
+
+
+def accuracy_matrices(groups: Sequence[Group]) -> Figure:
+    figure, panels = _panels(len(groups), 2.6, 2.6)
+    for group, panel in zip(groups, panels, strict=True):
+        image = panel.imshow(_mean_matrix(group), vmin=0, vmax=100)
+        panel.set_title(_name(group, groups), fontsize=8)
+        _whole_ticks(panel.xaxis, panel.yaxis)
+    figure.supxlabel("Task tested")
+    figure.supylabel("After training task")
+    figure.colorbar(image, ax=panels, label="Accuracy (%)", shrink=0.8)
+    return figure
+
+
+def accuracy_over_tasks(groups: Sequence[Group]) -> Figure:
+    figure = Figure((8.5, 4.2), layout="constrained")
+    panel, lines = figure.add_subplot(), []
+    for index, group in enumerate(groups):
+        means = [row[: task + 1].mean() for task, row in enumerate(_mean_matrix(group))]
+        lines += panel.plot(range(1, len(means) + 1), means, markersize=4, **_look(index))
+    panel.set(xlabel="Tasks trained", ylabel="Mean accuracy on those tasks (%)")
+    panel.grid(alpha=0.3)
+    _whole_ticks(panel.xaxis)
+    _legend(figure, lines, groups)
+    return figure
+
+
+def accuracy_against_cost(groups: Sequence[Group]) -> Figure:
+    figure = Figure((11, 4.2), layout="constrained")
+    costs = (("inference_bytes", 1e-3, "Stored for inference (kB)"), ("train_seconds", 1, "Training time (s)"))
+    for panel, (key, scale, title) in zip(figure.subplots(1, 2, sharey=True), costs, strict=True):
+        lines = []
+        for index, group in enumerate(groups):
+            accuracies = 100 * np.array(group.values("acc") or [np.nan])
+            cost, spread = scale * fmean(group.values(key) or [np.nan]), accuracies.std(ddof=int(len(accuracies) > 1))
+            lines.append(panel.errorbar(cost, accuracies.mean(), spread, linestyle="none", **_look(index))[0])
+        panel.set(xscale="log", xlabel=title)
+        panel.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.xaxis.set_minor_formatter("")
+        panel.grid(alpha=0.3)
+    figure.axes[0].set_ylabel("ACC (%)")
+    _legend(figure, lines, groups)
+    return figure
+
+
+def layer_room(groups: Sequence[Group]) -> Figure | None:
+    sharing = [group for group in groups if all(run.get("fullness") for run in group.finished.values())]
+    if not sharing:
+        return None
+    most = max(len(run["fullness"]) for group in sharing for run in group.finished.values())
+    figure, panels = _panels(len(sharing), 3.4, 1.1 + 0.2 * min(most, 100))
+    for group, panel in zip(sharing, panels, strict=True):
+        shares = [run["fullness"] for run in group.finished.values()]
+        room = [100 * (1 - fmean(share.get(name, 0) for share in shares)) for name in shares[0]]
+        panel.bar_label(panel.barh([printable(name) for name in shares[0]], room), fmt="%.0f", padding=2)
+        panel.set(xlim=(0, 112), title=_name(group, groups))
+        panel.invert_yaxis()
+    figure.supxlabel("Room left after the last task (%)")
+    return figure
+
+
+def similar_tasks(groups: Sequence[Group]) -> Figure | None:
+    """Of one run, since seeds order the tasks differently."""
+    found = [(group, seed, run) for group in groups for seed, run in group.finished.items() if run.get("similar_tasks")]
+    if not found:
+        return None
+    group, seed, run = found[0]
+    position = {int(task): index for index, task in enumerate(run["similar_tasks"])}
+    layers = list(next(iter(run["similar_tasks"].values())))
+    layers = layers[:: math.ceil(len(layers) / MAX_LAYERS) or 1]
+    if not layers:
+        return None
+    figure, panels = _panels(len(layers), 2.8, 2.9)
+    for layer, panel in zip(layers, panels, strict=True):
+        grid = np.where(np.tri(len(position), k=-1), 0.15, np.nan)
+        for task, by_layer in run["similar_tasks"].items():
+            grid[position[int(task)], [position[other] for other in by_layer.get(layer, ())]] = 1
+        panel.imshow(grid, cmap="Blues", vmin=0, vmax=1)
+        panel.set(title=printable(layer), xlabel="Earlier task", ylabel="New task")
+        _whole_ticks(panel.xaxis, panel.yaxis)
+    figure.suptitle(f"Dark: found similar by {_name(group, groups)}, seed {seed}")
+    return figure
+
+
+FIGURES: dict[str, Callable[[Sequence[Group]], Figure | None]] = {
+    draw.__name__: draw
+    for draw in (accuracy_matrices, accuracy_over_tasks, accuracy_against_cost, layer_room, similar_tasks)
+}

@@ -1,0 +1,120 @@
+"""Turn a job into runs. A later source wins: protocol, tuning, --set and --epochs, --sweep, a variant's own."""
+
+import itertools
+import math
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from avalanche_ext.errors import InputError, unknown
+from avalanche_ext.experiments import catalog
+from avalanche_ext.experiments.config_files import parse_value, read_config
+from avalanche_ext.experiments.settings import Job, Run, Shared, Training
+
+MAX_RUNS = 10_000
+
+
+@cache
+def protocol_file(name: str) -> dict[str, Any]:
+    return read_config(Path(__file__).parent / "protocols" / f"{name}.yaml")
+
+
+def parse_pairs(pairs: list[str]) -> dict[str, str]:
+    parsed = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals or not key or not value or key in parsed:
+            raise InputError(f"Cannot read {pair!r}. Write each setting once, as KEY=VALUE.")
+        parsed[key] = value
+    return parsed
+
+
+def split_values(text: str) -> list[str]:
+    """At commas, except those in a [list]."""
+    return re.split(r",(?![^\[]*\])", text)
+
+
+def plan_runs(job: Job, tuned: dict[str, dict[str, Any]] | None = None) -> list[Run]:
+    variants = [_parse_variant(text) for text in dict.fromkeys(job.strategies)]
+    given = {**{key: value for key in ("model", "epochs") if (value := getattr(job, key))}, **job.set}
+    for key in (*given, *job.sweep):
+        _require_taker(key, [strategy for strategy, _ in variants])
+    if not all(job.sweep.values()):
+        raise InputError("A swept setting has no values. Give each at least one.")
+    if math.prod(map(len, job.sweep.values())) * len(variants) * len(job.seeds) > MAX_RUNS:
+        raise InputError(f"This sweep has over {MAX_RUNS} runs. Split it into several.")
+    runs = []
+    for strategy, own in variants:
+        swept = {key: values for key, values in job.sweep.items() if _takes(strategy, key) and key not in own}
+        for point in itertools.product(*swept.values()):
+            marked = {**dict(zip(swept, point, strict=True)), **own}
+            label = strategy + ("@" + ",".join(f"{k}={_as_typed(v)}" for k, v in marked.items()) if marked else "")
+            taken = {key: value for key, value in given.items() if _takes(strategy, key)}
+            chosen = {**(tuned or {}).get(label, {}), **taken, **marked}
+            runs += [_run(job, label, strategy, chosen, seed) for seed in dict.fromkeys(job.seeds)]
+    return list({run.key: run for run in runs}.values())
+
+
+def trials(strategy: str, count: int) -> list[dict[str, Any]]:
+    search = protocol_file("search")
+    listed = search.get(strategy, search["default"])
+    if count > len(listed):
+        raise InputError(f"--tune takes at most {len(listed)} trials. For more, use --sweep with --split validation.")
+    return listed[:count]
+
+
+def _run(job: Job, label: str, strategy: str, chosen: dict[str, Any], seed: int) -> Run:
+    protocol = job.protocol
+    if protocol == "paper":
+        protocol = "stil-paper" if strategy in catalog.FOLLOW_STIL else "osn-paper"
+    sections = protocol_file(protocol)
+    if job.benchmark not in sections and protocol != "quick":
+        listed = [name for name in sections if name in catalog.BENCHMARKS]
+        raise InputError(f"{protocol} has no settings for {job.benchmark}, only for {', '.join(listed)}. Use quick.")
+    values: dict[str, Any] = {}
+    for section in (sections.get("all", {}), sections.get(job.benchmark, {})):
+        values |= {key: value for key, value in section.items() if key != "strategies"}
+        values |= section.get("strategies", {}).get(strategy, {})
+    values = {
+        key: value for key, value in values.items() if key in Training.model_fields or _takes_option(strategy, key)
+    }
+    values |= chosen
+    fixed = catalog.STRATEGIES[strategy].fixed if strategy in catalog.STRATEGIES else {}
+    options = {**fixed, **{key: value for key, value in values.items() if key not in Training.model_fields}}
+    training = {key: value for key, value in values.items() if key in Training.model_fields}
+    shared = job.model_dump(include=set(Shared.model_fields)) | {"protocol": protocol}
+    return Run.checked({**shared, **training, "label": label, "strategy": strategy, "options": options, "seed": seed})
+
+
+def _parse_variant(text: str) -> tuple[str, dict[str, Any]]:
+    strategy, _, pairs = text.partition("@")
+    if strategy not in catalog.STRATEGIES and not catalog.is_import_path(strategy):
+        raise unknown("strategy", strategy, catalog.STRATEGIES)
+    own = {key: parse_value(value) for key, value in parse_pairs(split_values(pairs) if pairs else []).items()}
+    for key in own:
+        _require_taker(key, [strategy])
+    return strategy, own
+
+
+def _options(strategy: str) -> list[str]:
+    return catalog.STRATEGIES[strategy].options.split() if strategy in catalog.STRATEGIES else []
+
+
+def _takes_option(strategy: str, key: str) -> bool:
+    return key in _options(strategy)
+
+
+def _takes(strategy: str, key: str) -> bool:
+    """A user's own strategy is passed every argument, and refuses those it does not know."""
+    return key in Training.model_fields or _takes_option(strategy, key) or strategy not in catalog.STRATEGIES
+
+
+def _require_taker(key: str, strategies: list[str]) -> None:
+    if not any(_takes(strategy, key) for strategy in strategies):
+        known = {*Training.model_fields, *(option for strategy in strategies for option in _options(strategy))}
+        raise unknown(f"setting for {', '.join(dict.fromkeys(strategies))}:", key, known)
+
+
+def _as_typed(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool | None) else str(value).replace(", ", ",")

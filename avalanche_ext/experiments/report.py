@@ -1,0 +1,33 @@
+"""Merge result files into tables and figures for a paper."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from avalanche_ext.errors import InputError, unknown
+from avalanche_ext.experiments import figures, tables
+from avalanche_ext.experiments.results import read_results, with_fwt_vs_one
+from avalanche_ext.files import write_text
+
+
+def report(sources: Sequence[Path], out: Path, reference: str | None) -> None:
+    records = with_fwt_vs_one([record for source in sources for record in read_results(source)])
+    groups = tables.group_runs(records)
+    names = [group.strategy for group in groups]
+    if not names:
+        raise InputError("These files hold no runs. Give a folder that `compare` wrote.")
+    reference = reference or ("one" if "one" in names else names[0])
+    if reference not in names:
+        raise unknown("reference", reference, set(names))
+    table = tables.rows(groups, reference)
+    try:
+        write_text(out / "table.md", tables.markdown(table))
+        write_text(out / "table.tex", tables.latex(table))
+        write_text(out / "table.csv", tables.as_csv(groups, reference))
+        benchmarks = list(dict.fromkeys(record["benchmark"] for record in records))
+        for number, benchmark in enumerate(benchmarks, 1):
+            prefix = f"{number}-{re.sub(r'[^A-Za-z0-9+-]', '_', benchmark)[:60]}-" if len(benchmarks) > 1 else ""
+            figures.draw_all([r for r in records if r["benchmark"] == benchmark], out, ["pdf", "png"], prefix)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
+    print(tables.markdown(table) + f"\nTables and figures are in {out}.")

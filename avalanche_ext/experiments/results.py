@@ -1,0 +1,109 @@
+"""The result file. docs/reference.md describes its format."""
+
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from avalanche_ext.core import scores
+from avalanche_ext.errors import InputError
+from avalanche_ext.experiments.config_files import decode
+from avalanche_ext.experiments.settings import Run
+from avalanche_ext.files import write_text
+
+FORMAT = 1
+MAX_BYTES = 2**30
+FIGURES = ("acc", "bwt", "fwt", "fwt_vs_one", "train_seconds", "inference_bytes", "training_bytes")
+# Runs that agree on these saw the same samples, so their accuracies can be subtracted.
+SAME_DATA = ("benchmark", "benchmark_args", "data_checksum", "tasks", "first_tasks", "split")
+
+Record = dict[str, Any]
+
+
+def _blank(run: Run) -> Record:
+    named = {"strategy": run.label, "benchmark": run.benchmark, "seed": run.seed, "settings": run.settings()}
+    return {**named, "status": "finished", "accuracy_matrix": None, **dict.fromkeys(FIGURES)}
+
+
+def failed_record(run: Run, error: str) -> Record:
+    return {**_blank(run), "status": "failed", "error": error}
+
+
+def new_record(run: Run, initial: scores.Row, matrix: Sequence[scores.Row], seconds: float, measures: Record) -> Record:
+    figures = {"acc": scores.acc(matrix), "bwt": scores.bwt(matrix), "fwt": scores.fwt(matrix, initial)}
+    measured = {"accuracy_matrix": matrix, "initial_accuracy": initial, "train_seconds": round(seconds, 3)}
+    return {**_blank(run), **figures, **measured, **measures}
+
+
+def is_finished(record: Record) -> bool:
+    return record.get("status", "finished") == "finished"
+
+
+def separate_accuracies(settings: dict[str, Any], records: Sequence[Record]) -> list[float] | None:
+    """Each task's accuracy under plain ONE, on the same data, seed and protocol."""
+    for record in records:
+        same = all(record["settings"].get(key) == settings.get(key) for key in (*SAME_DATA, "seed", "protocol"))
+        if record["strategy"] == "one" and is_finished(record) and same:
+            return [row[task] for task, row in enumerate(record["accuracy_matrix"])]
+    return None
+
+
+def with_fwt_vs_one(records: Sequence[Record]) -> list[Record]:
+    def completed(record: Record) -> Record:
+        separate = separate_accuracies(record["settings"], records) if is_finished(record) else None
+        return {**record, "fwt_vs_one": scores.fwt_vs_one(record["accuracy_matrix"], separate)} if separate else record
+
+    return [completed(record) for record in records]
+
+
+def write_results(path: Path, records: Sequence[Record], command: str, **more: Any) -> Path | None:
+    """Returns where the old file went, if it held finished runs that the new one lacks."""
+    kept = None
+    if path.exists() and not _is_covered(path, records):
+        kept = next(p for n in itertools.count(1) if not (p := path.with_suffix(f".{n}.json")).exists())
+        kept.write_bytes(path.read_bytes())
+    head = json.dumps({"format": FORMAT, "command": command, **more}).removesuffix("}")
+    write_text(path, head + ', "runs": [\n' + ",\n".join(map(json.dumps, records)) + "\n]}\n")
+    return kept
+
+
+def _is_covered(path: Path, records: Sequence[Record]) -> bool:
+    try:
+        old = read_results(path)
+    except InputError:
+        return False
+    new = [(record["settings"], record["accuracy_matrix"]) for record in records]
+    return all((record["settings"], record["accuracy_matrix"]) in new for record in old if is_finished(record))
+
+
+def read_results(path: Path) -> list[Record]:
+    path = path / "results.json" if path.is_dir() else path
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES >> 30} GiB. Split the sweep into several folders.")
+        content = json.loads(decode(path.read_bytes()))
+        if content["format"] > FORMAT:
+            raise InputError(f"{path} has the newer format {content['format']}. Upgrade avalanche-ext.")
+        for record in content["runs"]:
+            _check(record)
+        return list(content["runs"])
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give a folder that `compare` wrote.") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is cut short or is not a result file ({error!r}). Run `compare` again.") from None
+
+
+def _check(record: Record) -> None:
+    for key, kind in (("strategy", str), ("benchmark", str), ("seed", int), ("settings", dict)):
+        if not isinstance(record[key], kind):
+            raise TypeError(f"{key} is {record[key]!r}")
+    matrix = record["accuracy_matrix"] if is_finished(record) else []
+    if any(len(row) != len(matrix) for row in matrix) or (is_finished(record) and not matrix):
+        raise ValueError("an accuracy matrix is not square")
+    for value in (*(record[key] for key in FIGURES), *itertools.chain(*matrix)):
+        if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
+            raise TypeError(f"{value!r} is not a number")

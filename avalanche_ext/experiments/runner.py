@@ -1,0 +1,182 @@
+"""One run: train task after task, and measure every task after each."""
+
+import json
+import os
+import platform
+import shutil
+import time
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from avalanche.checkpointing import maybe_load_checkpoint, save_checkpoint
+from filelock import FileLock
+from tqdm import tqdm
+
+from avalanche_ext.compat.baselines import stored_sizes
+from avalanche_ext.compat.pickling import pickle_by_name
+from avalanche_ext.core.seeding import seed_globals
+from avalanche_ext.errors import DivergedError, InputError, NoRoomWarning
+from avalanche_ext.evaluation import ContinualMetrics, WandbLogger
+from avalanche_ext.experiments.building import Stream, all_at_once, build_strategy, build_stream, with_automatic_choices
+from avalanche_ext.experiments.results import Record, failed_record, new_record
+from avalanche_ext.experiments.settings import Run
+from avalanche_ext.files import replacing, write_text
+from avalanche_ext.strategies.base import ContinualStrategy
+from avalanche_ext.strategies.detecting import DetectingStrategy
+from avalanche_ext.strategies.masking import MaskingStrategy
+
+# A run younger than this is quicker to repeat than to keep saving.
+SAVE_AFTER_SECONDS = 5
+
+
+def finished_record(run: Run, folder: Path) -> Record | None:
+    try:
+        return json.loads((folder / "runs" / f"{run.key}.json").read_text(encoding="utf-8"))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def execute(run: Run, folder: Path, separate: list[float] | None, project: str | None, progress: bool) -> Record:
+    """The record of `run`: stored, resumed or new. A failure is a record too, and is tried again next time."""
+    path = folder / "runs" / f"{run.key}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Workers can outlive a killed sweep, so its successor may find this run still going.
+    with FileLock(path.with_name(f".{run.key}.lock")):
+        record = finished_record(run, folder)
+        if record is not None and (project is None or record.get("wandb_project") == project):
+            return record
+        try:
+            torch.set_num_threads(run.threads)
+            record = _Runner(run, path.with_suffix(""), separate, progress).finish(record, project, folder)
+        except (DivergedError, InputError) as error:
+            return failed_record(run, str(error))
+        except Exception as error:
+            return failed_record(run, f"{type(error).__name__}: {error}")
+        write_text(path, json.dumps(record))
+        shutil.rmtree(path.with_suffix(""), ignore_errors=True)
+        return record
+
+
+class _Runner:
+    def __init__(self, run: Run, checkpoints: Path, separate: list[float] | None, progress: bool) -> None:
+        self.stream: Stream = build_stream(run)
+        self.run, self.checkpoints, self.progress = with_automatic_choices(run, self.stream), checkpoints, progress
+        self.metrics = ContinualMetrics(self.stream.scored_name, separate)
+        self.seconds = 0.0
+
+    def finish(self, stored: Record | None, project: str | None, folder: Path) -> Record:
+        name = f"{self.run.label} seed {self.run.seed}"
+        tracking: AbstractContextManager[Any] = nullcontext()
+        if project is not None:
+            os.environ.setdefault("WANDB_SILENT", "true")
+            for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+                os.environ[variable] = str(folder.resolve() / "wandb")
+            tracking = WandbLogger(project, name, self.run.settings(), folder, group=self.run.label)
+        with tracking as self.logger, warnings.catch_warnings():
+            warnings.simplefilter("ignore", NoRoomWarning)  # The record's `fullness` says it.
+            if stored is None:
+                stored = self._train(name)
+            else:
+                self._recall([stored["initial_accuracy"], *stored["accuracy_matrix"]])
+        return {**stored, "wandb_project": project} if project else stored
+
+    def _train(self, name: str) -> Record:
+        run, stream = self.run, self.stream
+        strategy = build_strategy(run, stream, self.metrics)
+        done = self._resume(strategy)
+        if not done:
+            strategy.eval(stream.scored)
+        experiences = [all_at_once(stream.train)] if run.strategy == "joint" else stream.train
+        started = time.perf_counter()
+        bar = tqdm(
+            experiences[done:], name, len(experiences), False, initial=done, unit="task", disable=not self.progress
+        )
+        for experience in bar:
+            self._learn(strategy, experience)
+            strategy.eval(stream.scored)
+            if run.strategy == "joint":
+                self._recall([self._row(0), *[[None] * len(stream.train)] * (len(stream.train) - 1), self._row(1)])
+            else:
+                self._log(len(self.metrics.trained))
+                if time.perf_counter() - started > SAVE_AFTER_SECONDS or done:
+                    self._save(strategy)
+        rows = [self._row(index) for index in range(len(self.metrics.rows))]
+        return new_record(run, rows[0], rows[1:], self.seconds, _measures(strategy) | {"hardware": hardware(run)})
+
+    def _learn(self, strategy: Any, experience: Any) -> None:
+        device = torch.device(self.run.device)
+        seed_globals(device, self.run.seed, "task", len(self.metrics.trained))  # for strategies that do not seed
+        started = time.perf_counter()
+        with torch.autocast(device.type, torch.bfloat16, self.run.precision == "bfloat16", cache_enabled=False):
+            strategy.train(experience, reset_optimizer_state=True)
+        if not all(bool(parameter.isfinite().all()) for parameter in strategy.model.parameters()):
+            raise DivergedError("Training diverged: a weight is not finite. Lower the learning rate.")
+        self.seconds += time.perf_counter() - started
+
+    def _row(self, index: int) -> list[float | None]:
+        return [self.metrics.rows[index].get(task) for task in range(len(self.stream.train))]
+
+    def _recall(self, rows: list[Any]) -> None:
+        self.metrics.rows = [{task: value for task, value in enumerate(row) if value is not None} for row in rows]
+        self.metrics.trained = list(range(len(rows) - 1))
+        for tasks in range(1, len(rows)):
+            self._log(tasks)
+
+    def _log(self, tasks: int) -> None:
+        if self.logger is not None:
+            self.logger.log_metrics(self.metrics.values(tasks))
+
+    def _save(self, strategy: Any) -> None:
+        """The progress file is written last and names its state, so a kill in between loses one task at most."""
+        done = len(self.metrics.trained)
+        state = self.checkpoints / f"{done}.state"
+        if isinstance(strategy, ContinualStrategy):
+            strategy.save(state)
+        else:
+            pickle_by_name(strategy.optimizer)
+            with replacing(state) as draft:
+                save_checkpoint(strategy, draft)
+        rows = [self._row(index) for index in range(done + 1)]
+        write_text(self.checkpoints / "progress.json", json.dumps({"rows": rows, "seconds": self.seconds}))
+        (self.checkpoints / f"{done - 1}.state").unlink(missing_ok=True)
+
+    def _resume(self, strategy: Any) -> int:
+        if not (self.checkpoints / "progress.json").exists():
+            return 0
+        progress = json.loads((self.checkpoints / "progress.json").read_text(encoding="utf-8"))
+        done = len(progress["rows"]) - 1
+        if isinstance(strategy, ContinualStrategy):
+            strategy.load(self.checkpoints / f"{done}.state")
+        else:
+            with (self.checkpoints / f"{done}.state").open("rb") as file:
+                maybe_load_checkpoint(strategy, file)
+            strategy.evaluator.metrics = [self.metrics]
+        self.seconds = progress["seconds"]
+        self._recall(progress["rows"])
+        return done
+
+
+def _measures(strategy: Any) -> dict[str, Any]:
+    if not isinstance(strategy, ContinualStrategy):
+        return dict(zip(("inference_bytes", "training_bytes"), stored_sizes(strategy), strict=True))
+    measures: dict[str, Any] = {
+        "inference_bytes": strategy.inference_bytes(),
+        "training_bytes": strategy.training_bytes(),
+    }
+    measures["fullness"] = strategy.fullness()
+    if isinstance(strategy, MaskingStrategy) and strategy.memory.masked_names():
+        measures["cap"] = strategy.capacity()
+    if isinstance(strategy, DetectingStrategy):
+        measures["similar_tasks"] = {str(task): layers for task, layers in strategy._similar().items()}
+    return measures
+
+
+def hardware(run: Run | None = None) -> str:
+    if run is not None and run.device != "cpu":
+        return f"{torch.cuda.get_device_name(run.device)}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    name = next((line.partition(":")[2].strip() for line in info if line.startswith("model name")), platform.machine())
+    return f"{name}, {os.cpu_count()} cores, torch {torch.__version__}"

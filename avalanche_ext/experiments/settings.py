@@ -1,0 +1,145 @@
+"""What a user asks for (Job), and everything that decides one run's result (Run)."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from avalanche_ext.errors import InputError, unknown
+from avalanche_ext.experiments import catalog
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
+Seed = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
+MAX_TASKS = 1000
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @classmethod
+    def checked(cls, values: dict[str, Any]) -> Self:
+        for key in values:
+            if key not in cls.model_fields:
+                raise unknown("setting", key, cls.model_fields)
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
+                raise cause from None
+            raise InputError(f"{problem['loc'][0]} cannot be {problem['input']!r}: {problem['msg']}.") from None
+
+
+class Training(Settings):
+    """What a protocol fixes for every strategy. None leaves the choice to the data."""
+
+    model: str | None = None
+    width: Annotated[Amount, Field(gt=0)] = 1
+    heads: Literal["per-task", "one"] = "per-task"
+    epochs: Count | None = None
+    batch_size: Count = 64
+    optimizer: Literal["sgd", "adam"] = "adam"
+    lr: Amount = 1e-3
+    momentum: Amount = 0
+    weight_decay: Amount = 0
+    schedule: Literal["cosine", "constant"] = "cosine"
+
+    @field_validator("model")
+    @classmethod
+    def _known_model(cls, name: str | None) -> str | None:
+        return name and _known("model", name, catalog.MODELS)
+
+
+class Shared(Settings):
+    benchmark: str = Field("permuted-digits", description=f"{', '.join(catalog.BENCHMARKS)}, or an import path")
+    benchmark_args: dict[str, Any] = Field({}, description="further arguments of the benchmark, such as image_size=64")
+    data: str | None = Field(None, description="the data folder or .npz archive; without it, data is downloaded")
+    tasks: Annotated[Count, Field(le=MAX_TASKS)] | None = Field(None, description="how many tasks")
+    protocol: str = Field("quick", description=", ".join(catalog.PROTOCOLS))
+    split: Literal["test", "validation"] = Field("test", description="test, or validation while you choose settings")
+    device: str = Field("cpu", description="cpu, cuda or cuda:N")
+    precision: Literal["float32", "bfloat16"] = Field("float32", description="bfloat16 trains under autocast")
+    threads: Count = Field(1, description="CPU threads per run")
+
+    @field_validator("benchmark")
+    @classmethod
+    def _known_benchmark(cls, name: str) -> str:
+        return _known("benchmark", name, catalog.BENCHMARKS)
+
+    @field_validator("protocol")
+    @classmethod
+    def _known_protocol(cls, name: str) -> str:
+        if name not in catalog.PROTOCOLS:
+            raise unknown("protocol", name, catalog.PROTOCOLS)
+        return name
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, name: str) -> str:
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+            raise unknown("device", name, ["cpu", "cuda", "cuda:0"])
+        return name
+
+
+class Job(Shared):
+    strategies: list[str] = Field(
+        catalog.DEFAULT_STRATEGIES,
+        min_length=1,
+        description=f"{', '.join(catalog.STRATEGIES)}, or an import path; osn@rho=0,lr=0.01 is a variant",
+    )
+    seeds: list[Seed] = Field([0], min_length=1, description="one run per strategy and seed")
+    model: str | None = Field(None, description=f"{', '.join(catalog.MODELS)}, or an import path")
+    epochs: Count | None = Field(None, description="epochs per task, in place of the protocol's")
+    set: dict[str, Any] = Field({}, description="other settings or strategy arguments, such as lr=0.01 density=0.3")
+    sweep: dict[str, list[Any]] = Field({}, description="run every combination, such as density=0.1,0.3,0.5")
+    tune: Count | None = Field(None, description="first try this many settings per strategy on validation data")
+    tune_tasks: Count | None = Field(None, description="tune on only the first few tasks")
+    jobs: Count = Field(1, description="how many runs at once")
+    slurm: dict[str, Any] | None = Field(None, description="run on Slurm, such as partition=gpu time=120")
+    wandb: str | None = Field(None, description="log each run to this wandb project")
+    out: str | None = Field(None, description="the result folder; results/<benchmark> by default")
+
+    @field_validator("strategies", "seeds", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int) else value
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.out or Path("results", re.sub(r"[^\w.+-]", "_", self.benchmark))).expanduser()
+
+
+class Run(Shared, Training):
+    label: str  # the strategy as the user wrote it
+    strategy: str
+    options: dict[str, Any]
+    seed: Seed
+    first_tasks: Count | None = None
+    data_checksum: str = ""
+
+    def settings(self) -> dict[str, Any]:
+        """The checksum stands for the data, wherever it lies."""
+        return self.model_dump(exclude={"data"})
+
+    @property
+    def key(self) -> str:
+        digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True, default=str).encode()).hexdigest()
+        name = re.sub(r"[^A-Za-z0-9+-]", "_", self.strategy)[-40:]
+        return f"{name}-seed{self.seed}-{digest[:16]}"
+
+
+def _known(kind: str, name: str, known: dict[str, Any]) -> str:
+    if name not in known and not catalog.is_import_path(name):
+        raise unknown(kind, name, known)
+    return name

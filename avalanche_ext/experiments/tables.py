@@ -1,0 +1,186 @@
+"""Runs, averaged over seeds, as tables. Names come from users, so each format escapes them."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+
+from avalanche_ext.errors import InputError
+from avalanche_ext.experiments.results import SAME_DATA, Record, is_finished
+
+# Heading, the factor from the stored figure, and decimals.
+COLUMNS = {
+    "acc": ("ACC %", 100, 2),
+    "bwt": ("BWT", 100, 2),
+    "fwt": ("FWT", 100, 2),
+    "fwt_vs_one": ("FWT vs ONE", 100, 2),
+    "train_seconds": ("Seconds", 1, 1),
+    "inference_bytes": ("Inference kB", 1e-3, 0),
+    "training_bytes": ("Training kB", 1e-3, 0),
+}
+FWT_NOTE = "With a head per task, FWT is near 0 for every method: an unlearnt task's head is untrained."
+UNDEFINED = "n/a"
+
+
+@dataclass
+class Group:
+    """One strategy's runs on one benchmark and protocol, which differ only in their seeds."""
+
+    benchmark: str
+    protocol: str
+    strategy: str
+    runs: dict[int, Record] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> dict[int, Record]:
+        return {seed: run for seed, run in self.runs.items() if is_finished(run)}
+
+    def values(self, key: str) -> list[float]:
+        return [run[key] for run in self.finished.values() if run.get(key) is not None]
+
+
+def group_runs(records: Sequence[Record]) -> list[Group]:
+    groups: dict[tuple[str, str, str], Group] = {}
+    for record in records:
+        key = (record["benchmark"], str(record["settings"].get("protocol", "")), record["strategy"])
+        group = groups.setdefault(key, Group(*key))
+        if is_finished(record) and group.finished:
+            _require_same_settings(group, record)
+        earlier = group.finished.get(record["seed"])
+        if earlier is None:
+            group.runs[record["seed"]] = record
+        elif is_finished(record) and earlier["accuracy_matrix"] != record["accuracy_matrix"]:
+            raise InputError(
+                f"{key[2]} on {key[0]} has two different results for seed {record['seed']}. Leave one out."
+            )
+    return list(groups.values())
+
+
+def _require_same_settings(group: Group, record: Record) -> None:
+    ours, theirs = next(iter(group.finished.values()))["settings"], record["settings"]
+    for key in sorted((ours.keys() | theirs.keys()) - {"seed", "threads", "device"}):
+        if ours.get(key) != theirs.get(key):
+            raise InputError(
+                f"Cannot average {group.strategy} on {group.benchmark}: the runs' protocols differ in {key} "
+                f"({json.dumps(ours.get(key))} and {json.dumps(theirs.get(key))}). Report them separately."
+            )
+
+
+def paired_difference(group: Group, reference: Group) -> tuple[float, float | None] | None:
+    """The mean ACC difference over the seeds and data that both ran on, and half its 95% t interval."""
+    from scipy.stats import t
+
+    pairs = [(run, reference.finished[seed]) for seed, run in group.finished.items() if seed in reference.finished]
+    same = [(a, b) for a, b in pairs if all(a["settings"].get(key) == b["settings"].get(key) for key in SAME_DATA)]
+    differences = [a["acc"] - b["acc"] for a, b in same if None not in (a["acc"], b["acc"])]
+    if not differences or group is reference:
+        return None
+    count = len(differences)
+    return fmean(differences), t.ppf(0.975, count - 1) * stdev(differences) / math.sqrt(count) if count > 1 else None
+
+
+def differences(groups: Sequence[Group], reference: str) -> list[tuple[float, float | None] | None]:
+    by_protocol = {(g.benchmark, g.protocol): g for g in groups if g.strategy == reference}
+    return [(other := by_protocol.get((g.benchmark, g.protocol))) and paired_difference(g, other) for g in groups]
+
+
+def mean_and_deviation(values: Sequence[float], scale: float, decimals: int) -> str:
+    if not values:
+        return UNDEFINED
+    spread = stdev(values) * scale if len(values) > 1 else None
+    shown = f"{fmean(values) * scale:z.{decimals}f}"
+    return shown if spread is None or (decimals == 0 and spread < 0.5) else f"{shown} ± {spread:.{decimals}f}"
+
+
+def rows(
+    groups: Sequence[Group], reference: str | None = None, keys: Sequence[str] = tuple(COLUMNS)
+) -> list[list[str]]:
+    """The heading and one row per group. Benchmark and protocol get a column where they differ."""
+    varying = [name for name in ("benchmark", "protocol") if len({getattr(group, name) for group in groups}) > 1]
+    table = [["Strategy", *map(str.capitalize, varying), "Seeds", *(COLUMNS[key][0] for key in keys)]]
+    for group in groups:
+        failed = len(group.runs) - len(group.finished)
+        seeds = f"{len(group.finished)}" + (f" ({failed} failed)" if failed else "")
+        figures = [mean_and_deviation(group.values(key), *COLUMNS[key][1:]) for key in keys]
+        table.append([group.strategy, *(getattr(group, name) for name in varying), seeds, *figures])
+    if reference is not None:
+        table[0].append(f"ACC less {reference} (95% interval)")
+        for row, difference in zip(table[1:], differences(groups, reference), strict=True):
+            mean, half = difference or (None, None)
+            interval = (
+                "" if mean is None or half is None else f" ({100 * (mean - half):+.2f} to {100 * (mean + half):+.2f})"
+            )
+            row.append(UNDEFINED if mean is None else f"{100 * mean:+z.2f}{interval}")
+    return table
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _escaped(table: Sequence[Sequence[str]], escape: Callable[[str], str]) -> list[list[str]]:
+    return [[escape(printable(cell)) for cell in row] for row in table]
+
+
+def for_terminal(records: Sequence[Record]) -> str:
+    table = _escaped(rows(group_runs(records)), str)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
+    failures = [f"{r['strategy']}, seed {r['seed']} failed: {r['error']}" for r in records if not is_finished(r)]
+    notes = [FWT_NOTE] if any(record["settings"].get("heads") == "per-task" for record in records) else []
+    full = dict.fromkeys(
+        r["strategy"] for r in records if any(share > 0.999 for share in r.get("fullness", {}).values())
+    )
+    notes += [f"A layer has no room left under {', '.join(full)}: see layer_room.png."] if full else []
+    return "\n".join([*lines, "", *notes, *map(printable, failures)]).rstrip()
+
+
+def markdown(table: Sequence[Sequence[str]]) -> str:
+    head, *body = _escaped(table, lambda cell: re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", cell))
+    return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *body])
+
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a line break, [ and * would be read as its arguments
+    "*": "{*}",
+    "±": r"$\pm$",
+}
+
+
+def latex(table: Sequence[Sequence[str]]) -> str:
+    def escape(cell: str) -> str:
+        return re.sub(r"(?<![^ (])-(?=\d)", "$-$", cell.translate(str.maketrans(_LATEX)))
+
+    head, *body = (" & ".join(row) + r" \\" for row in _escaped(table, escape))
+    begin = rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}"
+    lines = [r"% Needs \usepackage{booktabs}", begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def as_csv(groups: Sequence[Group], reference: str) -> str:
+    """Unrounded figures in the result file's units. A name that a spreadsheet would run gets a leading apostrophe."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    figures = [f"{key}_{part}" for key in COLUMNS for part in ("mean", "std")]
+    writer.writerow(
+        ["strategy", "benchmark", "protocol", "seeds", "failed", *figures, "acc_difference", "half_interval"]
+    )
+    for group, difference in zip(groups, differences(groups, reference), strict=True):
+        names = [
+            re.sub(r"^(?=\s*[=+\-@])", "'", printable(n)) for n in (group.strategy, group.benchmark, group.protocol)
+        ]
+        row: list[object] = [*names, len(group.finished), len(group.runs) - len(group.finished)]
+        for values in map(group.values, COLUMNS):
+            row += [fmean(values) if values else None, stdev(values) if len(values) > 1 else None]
+        writer.writerow([*row, *(difference or (None, None))])
+    return text.getvalue()

@@ -1,0 +1,1 @@
+"""Avalanche callbacks over the core, which the strategies put together. Private."""

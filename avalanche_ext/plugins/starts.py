@@ -1,0 +1,114 @@
+"""Where a task that keeps its own weights starts from."""
+
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+from avalanche_ext.core.capture import layer_features
+from avalanche_ext.core.plan import Role
+from avalanche_ext.core.probe import probe_error
+from avalanche_ext.core.slots import Values, owner
+from avalanche_ext.plugins.base import MethodPlugin, Strategy, sample
+from avalanche_ext.plugins.detector import body, weight_layers
+from avalanche_ext.plugins.held_out import held_out_logits
+
+PROBE_SAMPLES = 512
+MAX_PROBED_LAYERS = 4
+MAX_CANDIDATES = 4
+# Probe errors closer than this are a tie.
+MARGIN = 0.02
+
+
+class FreshOrWarmStart(MethodPlugin):
+    """Every task starts from the initial weights or, if `warm`, from all of the previous task's."""
+
+    def __init__(self, warm: bool) -> None:
+        super().__init__()
+        self.warm = warm
+
+    def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        task, memory = strategy.task, strategy.memory
+        if memory.tasks and not task.returning:
+            start_afresh(strategy)
+            if self.warm:
+                inherit(strategy, memory.tasks[-1], list(task.policies))
+
+
+class BestStart(MethodPlugin):
+    """Inherit from the earlier task whose features predict the new labels best, up to the last layer where they
+    beat the initial model's. Deeper layers start afresh.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        super().__init__()
+        self.enabled = enabled
+
+    def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        task, memory = strategy.task, strategy.memory
+        if not memory.tasks or task.returning:
+            return
+        start_afresh(strategy)
+        if not self.enabled:
+            return
+        x, y = sample(strategy.adapted_dataset, PROBE_SAMPLES, strategy.device)
+        layers = weight_layers(strategy)[1:]  # The first layer's input owes nothing to any weight.
+        layers = layers[::-1][:: -(-len(layers) // MAX_PROBED_LAYERS) or 1][::-1]
+        fresh = self._errors(strategy, {}, layers, x, y)
+        if not fresh:
+            return
+        errors = {c: self._errors(strategy, memory.view(c), list(fresh), x, y) for c in self._candidates(strategy)}
+        means = {candidate: fmean(by_layer.values()) for candidate, by_layer in errors.items()}
+        # On a tie the later task wins: it has inherited from more tasks.
+        parent = next(c for c in reversed(memory.tasks) if c in means and means[c] <= min(means.values()) + MARGIN / 2)
+        helped = [layer for layer in fresh if errors[parent][layer] < fresh[layer] - MARGIN]
+        if not helped:
+            return
+        heads = task.names(Role.HEAD)
+        depth = None if helped[-1] == layers[-1] else strategy.plan["order"].index(helped[-1])
+        inherit(strategy, parent, [n for n in task.policies if n not in heads and _is_before(strategy, n, depth)])
+        if depth is None:
+            self._inherit_head_if_better(strategy, parent, x, y)
+
+    def _candidates(self, strategy: Strategy) -> list[int]:
+        """The nearest similar task, the latest similar ones, then the latest of any kind."""
+        nearest, latest = strategy.task.nearest, strategy.memory.tasks[::-1]
+        ranked = [*nearest[:1], *[task for task in latest if task in nearest][:2], *latest]
+        return list(dict.fromkeys(ranked))[:MAX_CANDIDATES]
+
+    def _errors(self, strategy: Strategy, values: Values, layers: list[str], x: Tensor, y: Tensor) -> dict[str, float]:
+        with strategy.showing(strategy.task.label, body(strategy, values)) as forward:
+            features = layer_features(strategy.task.slots, layers, forward, x)
+        return {layer: probe_error(features[layer], y) for layer in features}
+
+    def _inherit_head_if_better(self, strategy: Strategy, parent: int, x: Tensor, y: Tensor) -> None:
+        task = strategy.task
+
+        def loss() -> float:
+            return float(strategy._criterion(held_out_logits(strategy, task.label, {}, x, y), y))
+
+        fresh_loss, fresh = loss(), {name: task.slots[name].detach().clone() for name in task.names(Role.HEAD)}
+        inherit(strategy, parent, list(fresh))
+        if not loss() < fresh_loss:
+            task.slots.assign(fresh)
+            task.parents = {name: source for name, source in task.parents.items() if name not in fresh}
+
+
+def start_afresh(strategy: Strategy) -> None:
+    task = strategy.task
+    task.slots.assign({n: v for n, v in body(strategy, strategy.memory.state["origin"]).items() if n in task.slots})
+
+
+def inherit(strategy: Strategy, parent: int, names: list[str]) -> None:
+    task, values = strategy.task, strategy.memory.view(parent)
+    names = [name for name in names if name in values and task.roles[name] != Role.CLASSES]
+    task.slots.assign({name: values[name] for name in names})
+    task.parents.update(dict.fromkeys(names, parent))
+
+
+def _is_before(strategy: Strategy, name: str, depth: int | None) -> bool:
+    """A module that is never called itself, such as attention's out_proj, goes with the one that holds it."""
+    order, module = strategy.plan["order"], owner(name)
+    while module and module not in order:
+        module = owner(module)
+    return depth is None or not module or order.index(module) < depth

@@ -1,0 +1,1 @@
+"""One short file per strategy. Import them from `avalanche_ext`."""

@@ -1,0 +1,17 @@
+from avalanche_ext.errors import InputError
+from avalanche_ext.plugins.detector import SimilarTasks
+from avalanche_ext.strategies.base import ContinualStrategy
+
+
+class DetectingStrategy(ContinualStrategy):
+    """A strategy with STIL's detector among its plugins."""
+
+    def similar_tasks(self, task: int) -> dict[str, list[int]]:
+        """By layer, the earlier tasks found similar when `task` began. Without labels, tasks count from 0."""
+        found = self._similar()
+        if task not in found:
+            raise InputError(f"Task {task} has not been learnt. Finished tasks: {sorted(found) or 'none'}.")
+        return {layer: list(tasks) for layer, tasks in found[task].items()}
+
+    def _similar(self) -> dict[int, dict[str, list[int]]]:
+        return next(plugin for plugin in self.method_plugins if isinstance(plugin, SimilarTasks)).state["similar"]

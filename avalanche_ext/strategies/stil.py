@@ -1,0 +1,51 @@
+from collections.abc import Sequence
+from typing import Any
+
+from avalanche_ext.plugins.detector import HeadFromNearestTask, Rule, SimilarTasks
+from avalanche_ext.plugins.held_out import EarlyStopping, HoldOut
+from avalanche_ext.plugins.orthogonal import OrthogonalSteps
+from avalanche_ext.strategies.detecting import DetectingStrategy
+from avalanche_ext.strategies.gpm import GPM
+
+
+class STIL(DetectingStrategy):
+    """Continual learning with orthogonal weights and knowledge transfer: the paper's Algorithms 1-3.
+
+    :param energy: ε of Eq. 18 and 20. A list gives one per layer, and its last value serves the rest.
+    :param basis_samples: n_s, how many samples a task's bases are computed from.
+    :param kept_samples: how many inputs per task the detector keeps. 0 switches it off.
+    :param similarity_rule: "calibrated", or "printed" for line 14 of Algorithm 1.
+    :param similarity_threshold: θ. None is the rule's own default.
+    :param layer_wise: False makes one decision per pair of tasks, at the last hidden layer.
+    :param similarity_loss: the weight of Eq. 9's second term.
+    :param transfer_head: start a new task's head from the most similar task's.
+    :param open_similar: let steps into similar tasks' bases, which departs from the paper.
+    :param patience: stop after this many epochs without a lower held-out loss.
+    """
+
+    policies = GPM.policies
+    works_without_labels = True
+
+    def __init__(
+        self,
+        *,
+        energy: float | Sequence[float] = 0.97,
+        basis_samples: int = 1000,
+        kept_samples: int = 300,
+        similarity_rule: Rule = "calibrated",
+        similarity_threshold: float | None = None,
+        layer_wise: bool = True,
+        similarity_loss: float = 1.0,
+        transfer_head: bool = True,
+        open_similar: bool = False,
+        patience: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        method = [
+            HoldOut(enabled=patience is not None),
+            SimilarTasks(kept_samples, similarity_threshold, similarity_rule, layer_wise),
+            HeadFromNearestTask(transfer_head),
+            OrthogonalSteps(energy, basis_samples, similarity_loss, open_similar),
+            EarlyStopping(patience),
+        ]
+        super().__init__(method=method, **kwargs)

@@ -1,0 +1,112 @@
+"""The papers' streams of dissimilar tasks. `tasks` takes the first few, and `seed` draws permutations and splits.
+
+`data` is a folder, or an archive of the one data set needed. Without it, torchvision downloads what it can.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from avalanche.benchmarks.scenarios import CLScenario
+from sklearn.datasets import load_digits
+
+from avalanche_ext.core.seeding import generator
+from avalanche_ext.errors import InputError
+from avalanche_ext.streams.archives import from_arrays
+from avalanche_ext.streams.image_files import DecodedImages, ImageFiles, class_files, subfolders
+from avalanche_ext.streams.own_data import set_test_aside
+from avalanche_ext.streams.sources import Data, load, locate
+from avalanche_ext.streams.tasks import Task, by_classes, first, make_benchmark, permuted
+
+# The superclass of each of CIFAR-100's classes.
+SUPERCLASSES = (
+    "4 1 14 8 0 6 7 7 18 3 3 14 9 18 7 11 3 9 7 11 6 11 5 10 7 6 13 15 3 15 0 11 1 10 12 14 16 9 11 5 5 19 8 8 15 13 14 "
+    "17 18 10 16 4 17 4 2 0 17 4 18 17 10 3 2 12 12 16 12 1 9 19 2 10 0 1 16 12 9 13 15 13 16 19 2 4 6 19 5 5 8 19 18 1 "
+    "2 15 6 0 17 8 14 13"
+)
+
+
+def permuted_digits(tasks: int = 5, seed: int = 0) -> CLScenario:
+    """Scikit-learn's 1,797 digits of 8×8 pixels, every fifth a test sample. Needs no download."""
+    digits = load_digits()
+    test = np.arange(len(digits.target)) % 5 == 0
+    whole = from_arrays("digits", digits.images[~test], digits.target[~test], digits.images[test], digits.target[test])
+    return _permutations(whole, tasks, seed)
+
+
+def pmnist(data: Data = None, tasks: int = 10, seed: int = 0) -> CLScenario:
+    """All of MNIST under a new permutation of the pixels per task."""
+    return _permutations(load("mnist", data), tasks, seed)
+
+
+def cifar100(data: Data = None, tasks: int | None = None, seed: int = 0, classes_per_task: int = 10) -> CLScenario:
+    """Split CIFAR-100, its classes in random order. Two classes per task make CIFAR-100-50."""
+    return make_benchmark(cifar100_tasks(data, tasks, seed, classes_per_task))
+
+
+def cifar100_tasks(data: Data, tasks: int | None, seed: int, classes_per_task: int) -> list[Task]:
+    groups = torch.randperm(100, generator=generator(seed, "classes")).split(classes_per_task)
+    return by_classes(load("cifar100", data), first(groups, tasks))
+
+
+def cifar100_superclass(data: Data = None, tasks: int | None = None, seed: int = 0) -> CLScenario:
+    """CIFAR-100's 20 superclasses in random order, each a task of five classes."""
+    superclass = torch.tensor([int(number) for number in SUPERCLASSES.split()])
+    groups = [(superclass == s).nonzero().flatten() for s in torch.randperm(20, generator=generator(seed, "classes"))]
+    return make_benchmark(by_classes(load("cifar100", data), first(groups, tasks)))
+
+
+def five_datasets(data: Data = None, tasks: int | None = None) -> CLScenario:
+    """CIFAR-10, MNIST, SVHN, Fashion-MNIST and notMNIST, all as 3×32×32."""
+
+    def task(name: str) -> Task:
+        if name != "notmnist":
+            whole = load(name, data)
+            return Task(whole.train.resized(3, 32), whole.test.resized(3, 32))
+        hint = (
+            "Unpack notMNIST_small.tar.gz from yaroslavvb.com/upload/notMNIST there, and delete its two empty images."
+        )
+        files = set_test_aside(class_files(locate(data, "notMNIST_small", hint)), share=0.1)
+        return _file_tasks(files["train"], files["test"], [list(files["train"])], 32)[0]
+
+    return make_benchmark([task(n) for n in first(["cifar10", "mnist", "svhn", "fashion-mnist", "notmnist"], tasks)])
+
+
+def mini_imagenet(data: Data = None, tasks: int | None = None, seed: int = 0) -> CLScenario:
+    """100 ImageNet classes at 84×84 in 20 tasks. Of each class's 600 images, 100 are for testing."""
+    hint = "Put its 100 ImageNet classes (image-net.org) there, as one folder of 600 images per class."
+    files = set_test_aside(class_files(locate(data, "mini-imagenet", hint)), share=1 / 6)
+    return make_benchmark(_file_tasks(files["train"], files["test"], _fives(list(files["train"]), tasks, seed), 84))
+
+
+def tiny_imagenet(data: Data = None, tasks: int | None = None, seed: int = 0) -> CLScenario:
+    """200 classes at 64×64 in 40 tasks. The test images have no public labels, so the validation images test."""
+    root = locate(data, "tiny-imagenet-200", "Unpack cs231n.stanford.edu/tiny-imagenet-200.zip there.")
+    train: dict[str, list[Path]] = class_files(root / "train")
+    test: dict[str, list[Path]] = {name: [] for name in subfolders(root / "train")}
+    annotations = root / "val" / "val_annotations.txt"
+    try:
+        for line in filter(str.strip, annotations.read_text(encoding="utf-8-sig").splitlines()):
+            image, name, *_ = line.split()
+            test[name].append(root / "val" / "images" / image)
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"Cannot read {annotations} ({error!r}). Unpack tiny-imagenet-200.zip again.") from None
+    return make_benchmark(_file_tasks(train, test, _fives(list(train), tasks, seed), 64))
+
+
+def _permutations(whole: Task, tasks: int, seed: int) -> CLScenario:
+    draws = generator(seed, "permutations")
+    return make_benchmark([permuted(whole, draws) for _ in range(tasks)])
+
+
+def _fives(classes: Sequence[str], tasks: int | None, seed: int) -> Sequence[Sequence[str]]:
+    order = torch.randperm(len(classes), generator=generator(seed, "classes"))
+    return first([[classes[index] for index in group] for group in order.split(5)], tasks)
+
+
+def _file_tasks(
+    train: Mapping[str, Sequence[Path]], test: Mapping[str, Sequence[Path]], groups: Sequence[Sequence[str]], size: int
+) -> list[Task]:
+    decoded = DecodedImages(size)
+    return [Task(ImageFiles(train, classes, decoded), ImageFiles(test, classes, decoded)) for classes in groups]
