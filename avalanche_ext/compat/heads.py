@@ -28,6 +28,12 @@ class Heads:
             if isinstance(m, MultiHeadClassifier | IncrementalClassifier)
         )
         self._takes_one_label: bool | None = None
+        self._ungrown = [Structure(module) for name, module in named if f"{name}.".lstrip(".") in self._prefixes]
+
+    def shrink(self) -> None:
+        """Back to the heads that the model was built with."""
+        for structure in self._ungrown:
+            structure.restore()
 
     def in_head(self, name: str) -> bool:
         return name.startswith(self._prefixes)

@@ -63,8 +63,9 @@ def make_plan(slots: Slots, forward: Forward, x: Tensor, heads: Collection[str],
         ruled.add(name)
 
     with slots.showing({}), ExitStack() as hooks:
-        hooks.enter_context(watching_rows(slots, slots.parameters, check_rows))
+        # In this order, so that a rule's own look at a weight happens inside its layer.
         hooks.enter_context(watching(slots.modules, lambda name, module, *_: uses.enter(order, name, module)))
+        hooks.enter_context(watching_rows(slots, slots.parameters, check_rows))
         for module in slots.modules.values():
             hooks.enter_context(module.register_forward_hook(uses.leave))
         with uses:

@@ -19,7 +19,9 @@ _BASELINES = "avalanche_ext.compat.baselines"
 STRATEGIES = {
     "stil": Entry("avalanche_ext.STIL", f"{_OURS} energy basis_samples {_DETECTOR} {_STIL}"),
     "osn": Entry("avalanche_ext.OSN", f"{_SHARING} energy basis_samples"),
-    "stil+": Entry("avalanche_ext.STILPlus", f"{_OURS} task_bytes forward_transfer backward_transfer {_DETECTOR}"),
+    "stil+": Entry(
+        "avalanche_ext.STILPlus", f"{_OURS} task_bytes forward_transfer backward_transfer blend {_DETECTOR}"
+    ),
     "osn+": Entry("avalanche_ext.OSNPlus", f"{_SHARING} task_bytes forward_transfer"),
     "gpm": Entry("avalanche_ext.GPM", f"{_OURS} energy basis_samples"),
     "wsn": Entry("avalanche_ext.WSN", _MASKS),

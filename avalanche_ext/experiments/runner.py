@@ -50,6 +50,7 @@ def execute(run: Run, folder: Path, separate: list[float] | None, project: str |
             return record
         try:
             torch.set_num_threads(run.threads)
+            torch.set_flush_denormal(True)  # Adam's averages for dead units decay into denormals, which are slow.
             record = _Runner(run, path.with_suffix(""), separate, progress).finish(record, project, folder)
         except (DivergedError, InputError) as error:
             return failed_record(run, str(error))

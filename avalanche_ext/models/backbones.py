@@ -1,7 +1,7 @@
 """Each function returns an `nn.Sequential` whose last layer is the classifier, so `network[:-1]` is the body.
 
 All take the shape of one input, the number of classes, and a factor on every layer's width. The papers' backbones
-have no biases before the head. Pooling comes before ReLU, which gives the same values for less work.
+have no biases before the head.
 """
 
 import math
@@ -32,7 +32,7 @@ def alexnet(input_shape: Sequence[int], classes: int, width: float = 1) -> nn.Se
     channels = input_shape[0]
     for size, kernel, dropped in ((64, 4, 0.2), (128, 3, 0.2), (256, 2, 0.5)):
         convolution = nn.Conv2d(channels, channels := _scaled(size, width), kernel, bias=False)
-        layers += [convolution, nn.BatchNorm2d(channels), Dropout(dropped), nn.MaxPool2d(2), nn.ReLU()]
+        layers += [convolution, nn.BatchNorm2d(channels), DroppedMaxPool(dropped)]
     features = _flatten(layers, input_shape)
     for _ in range(2):
         linear = nn.Linear(features, features := _scaled(2048, width), bias=False)
@@ -102,6 +102,29 @@ class Dropout(nn.Dropout):
         bits = torch.empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
         kept = bits.ge_(round(self.p * 2**16) - 2**15).as_strided(input.shape, input.stride())
         return input * kept.to(input.dtype).mul_(1 / (1 - self.p))
+
+
+class DroppedMaxPool(nn.Module):
+    """ReLU, dropout and 2×2 max pooling. In evaluation it gives that output's expected value.
+
+    Pooling picks the survivors that dropout scaled up, so merely switching dropout off shifts the next layer's
+    input, and running statistics no longer fit. The published code hides that by normalising each test batch.
+    """
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.dropout = Dropout(p)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            return nn.functional.max_pool2d(self.dropout(x), 2).relu()
+        x = x.relu()
+        a, b, c, d = x[..., :-1:2, :-1:2], x[..., :-1:2, 1::2], x[..., 1::2, :-1:2], x[..., 1::2, 1::2]
+        a, b, c, d = a.maximum(b), a.minimum(b), c.maximum(d), c.minimum(d)
+        a, c, b, d = a.maximum(c), a.minimum(c), b.maximum(d), b.minimum(d)
+        # The k-th largest value wins if the k - 1 above it are dropped; its own survival cancels its scaling.
+        p = self.dropout.p
+        return a.add(b.maximum(c), alpha=p).add(b.minimum(c), alpha=p**2).add(d, alpha=p**3)
 
 
 def _scaled(size: int, width: float) -> int:

@@ -15,11 +15,11 @@ class MultiHead(MultiTaskModule):
 
     def forward(self, x: Tensor, task_labels: Tensor | int | None) -> Any:
         features = self.body(x)
-        weight = next(self.head.parameters())
         # Avalanche's multi-head classifier fails under autocast when a batch mixes tasks.
-        if torch.is_autocast_enabled(weight.device.type):
-            with torch.autocast(weight.device.type, enabled=False):
-                return self.head(features.to(weight.dtype), task_labels)
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                with torch.autocast(device_type, enabled=False):
+                    return self.head(features.float(), task_labels)
         return self.head(features, task_labels)
 
     def forward_single_task(self, x: Tensor, task_label: int) -> Tensor:

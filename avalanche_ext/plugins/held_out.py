@@ -20,16 +20,16 @@ MAX_HELD_OUT = 300
 class HoldOut(MethodPlugin):
     """Takes `task.held_out` from a validation stream given to `train`, or else out of the training data."""
 
-    def __init__(self, enabled: bool) -> None:
+    def __init__(self, enabled: bool, most_from_training: int = MAX_HELD_OUT) -> None:
         super().__init__()
-        self.enabled = enabled
+        self.enabled, self.most_from_training = enabled, most_from_training
 
     def after_train_dataset_adaptation(self, strategy: Strategy, **kwargs: Any) -> None:
         if not self.enabled:
             return
         dataset, validation = strategy.adapted_dataset, _validation_data(strategy)
         if validation is None:
-            count = affordable(dataset, min(MAX_HELD_OUT, int(HELD_OUT_SHARE * len(dataset))))
+            count = affordable(dataset, min(self.most_from_training, int(HELD_OUT_SHARE * len(dataset))))
             if count == 0:
                 return
             order = torch.randperm(len(dataset)).tolist()

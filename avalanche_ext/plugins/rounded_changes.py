@@ -19,6 +19,10 @@ ROUNDED_SHARE = 0.1
 HEADROOM = 0.96
 
 
+def first_rounded_step(strategy: Strategy) -> int:
+    return max(1, int((1 - ROUNDED_SHARE) * planned_steps(strategy)))
+
+
 class RoundedChanges(MethodPlugin):
     def __init__(self, task_bytes: int | None) -> None:
         super().__init__()
@@ -48,7 +52,7 @@ class RoundedChanges(MethodPlugin):
         self._budget = overhead + weights * DEFAULT_BITS // 8 if self.task_bytes is None else self.task_bytes - exact
 
     def before_training_epoch(self, strategy: Strategy, **kwargs: Any) -> None:
-        self._round_from = max(1, int((1 - ROUNDED_SHARE) * planned_steps(strategy)))
+        self._round_from = first_rounded_step(strategy)
 
     @torch.no_grad()
     def after_update(self, strategy: Strategy, **kwargs: Any) -> None:

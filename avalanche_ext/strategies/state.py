@@ -9,7 +9,7 @@ from torch import nn
 from avalanche_ext.compat.experiences import TaskDescription
 from avalanche_ext.compat.optimizers import restore_schedule, schedule_state
 from avalanche_ext.core.memory import TaskMemory
-from avalanche_ext.core.slots import Structure
+from avalanche_ext.core.slots import Structure, Values
 from avalanche_ext.core.storage import load_tree, save_tree
 from avalanche_ext.core.tree import map_leaves
 from avalanche_ext.errors import InputError, StateFileError
@@ -33,8 +33,17 @@ def _take(strategy: Any) -> dict[str, Any]:
         "memory": strategy.memory.state,
         "plugins": [plugin.state for plugin in strategy.method_plugins if plugin.state],
         "schedule": schedule_state(strategy),
+        "unused_head": _unused_head(strategy),
     }
     return map_leaves(tree)
+
+
+def _unused_head(strategy: Any) -> Values:
+    """A multi-head classifier is built with a head for task 0, which is not drawn from our seed."""
+    heads = strategy.heads
+    if not heads.multi_heads or 0 in strategy.memory:
+        return {}
+    return {name: value.detach().clone() for name, value in heads.slots(0).items() if heads.in_head(name)}
 
 
 def _put(strategy: Any, tree: dict[str, Any]) -> None:
@@ -61,6 +70,7 @@ class Rollback:
         _put(strategy, self._tree)
         self._structure.restore()
         strategy.heads.slots(self._task).assign(self._values)
+        strategy.heads.slots(0).assign(self._tree["unused_head"])
 
 
 def save(strategy: Any, path: Path) -> None:
@@ -97,6 +107,8 @@ def _load(strategy: Any, tree: dict[str, Any]) -> None:
         raise StateFileError(f"it holds a {tree['strategy']}, not a {_method_name(strategy)}. Build that strategy")
     memory, heads = TaskMemory(tree["memory"]), strategy.heads
     _check_layers(strategy, memory)
+    heads.shrink()
+    heads.slots(0).assign(tree["unused_head"])
     stored = [value.numel() for record in memory.state["tasks"].values() for value in record["own"].values()]
     for lesson in tree["history"] if heads.grows else ():
         # A head's bias is stored whole, so its size bounds what growing the head allocates.

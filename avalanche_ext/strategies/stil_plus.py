@@ -3,11 +3,15 @@ from typing import Any
 from avalanche_ext.core.plan import Policy, Role
 from avalanche_ext.errors import require
 from avalanche_ext.plugins.backward_transfer import BackwardTransfer
+from avalanche_ext.plugins.blend import BlendWithParent
 from avalanche_ext.plugins.detector import SimilarTasks
 from avalanche_ext.plugins.held_out import HoldOut
 from avalanche_ext.plugins.rounded_changes import RoundedChanges
 from avalanche_ext.plugins.starts import BestStart
 from avalanche_ext.strategies.detecting import DetectingStrategy
+
+# Every task pays for its held-out samples, also one that no later task will resemble.
+MOST_HELD_OUT = 100
 
 
 class STILPlus(DetectingStrategy):
@@ -18,6 +22,7 @@ class STILPlus(DetectingStrategy):
     :param forward_transfer: False starts every task from the initial weights.
     :param backward_transfer: let old tasks adopt later weights where held-out samples show a gain. This changes
         their logits, and keeps those samples with their labels.
+    :param blend: with backward transfer, keep only as much of a task's change as its held-out sample supports.
     :param kept_samples: how many inputs per task the detector keeps. 0 switches it off.
     :param similarity_threshold: the detector's threshold. None is its default.
     """
@@ -30,6 +35,7 @@ class STILPlus(DetectingStrategy):
         task_bytes: int | None = None,
         forward_transfer: bool = True,
         backward_transfer: bool = False,
+        blend: bool = True,
         kept_samples: int = 300,
         similarity_threshold: float | None = None,
         **kwargs: Any,
@@ -38,9 +44,10 @@ class STILPlus(DetectingStrategy):
             kept_samples > 0 or not backward_transfer, "kept_samples", kept_samples, "positive for backward_transfer"
         )
         method = [
-            HoldOut(enabled=backward_transfer),
+            HoldOut(backward_transfer, MOST_HELD_OUT),
             SimilarTasks(kept_samples, similarity_threshold),
             BestStart(forward_transfer),
+            BlendWithParent(blend),
             RoundedChanges(task_bytes),
         ]
         super().__init__(method=method, after_storing=[BackwardTransfer(backward_transfer)], **kwargs)

@@ -1,0 +1,114 @@
+"""The check before training, layer rules, and pretrained weights."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from avalanche_ext import GPM, OSN, WSN, OSNPlus, STILPlus, register_layer
+from avalanche_ext.core import layers
+from avalanche_ext.errors import UnsafeModelError
+from tests.architectures import Oddities, Unknown
+from tests.helpers import ALL, Headed, accuracy, blob_stream, blobs, build, dataset, stream, trained
+
+
+class RunningShift(nn.Module):
+    def __init__(self, after_calls=0):
+        super().__init__()
+        self.shift, self.calls, self.after_calls = torch.zeros(12), 0, after_calls
+
+    def forward(self, x):
+        self.calls += self.training
+        if self.training and self.calls > self.after_calls:
+            self.shift = self.shift + 0.1
+        return x - self.shift
+
+
+def test_one_error_lists_every_unsafe_module_with_its_fix():
+    model = nn.Sequential(RunningShift(), nn.Linear(12, 12), nn.Linear(12, 12), nn.Linear(12, 3))
+    model[2].weight.data = model[1].weight.data
+    with pytest.raises(UnsafeModelError) as refusal:
+        build(WSN, model).train(blob_stream()[0])
+    assert "2.weight shares memory with 1.weight. Tie them" in str(refusal.value)
+    assert "- 0 changes shift, calls outside its parameters and buffers" in str(refusal.value)
+    assert not model[0].shift.any()
+
+
+def test_lazy_layers_are_named():
+    with pytest.raises(UnsafeModelError, match="0.weight is lazy.*Run one batch"):
+        build(WSN, nn.Sequential(nn.LazyLinear(3))).train(blob_stream()[0])
+
+
+def test_hidden_state_that_starts_late_is_still_reported():
+    strategy = trained(STILPlus, blob_stream([0]), nn.Sequential(RunningShift(after_calls=15), nn.Linear(12, 3)))
+    with pytest.warns(UserWarning, match="Finished tasks may have changed: 0 changes shift"):
+        strategy.train(blob_stream([1])[0])
+
+
+def policies(strategy):
+    return {name: strategy.role_and_policy(name)[1] for name in strategy.plan["roles"]}
+
+
+def test_a_weight_is_projected_only_where_a_rule_sees_all_its_uses():
+    found = policies(trained(GPM, blob_stream([0]), Headed(Oddities(), 16)))
+    assert [name for name, policy in found.items() if policy == "projected"] == [
+        "body.first.weight",
+        "body.twice.weight",
+    ]
+    assert found["body.direct.weight"] == found["body.mixing"] == found["body.average"] == "per task"
+
+
+def test_a_registered_rule_replaces_the_general_one(monkeypatch):
+    monkeypatch.setattr(layers, "_RULES", dict(layers._RULES))
+    assert policies(trained(GPM, blob_stream([0]), Headed(Unknown(), 16)))["body.kernel"] == "per task"
+    register_layer(Unknown, lambda layer, x: {"kernel": x})
+    assert policies(trained(GPM, blob_stream([0]), Headed(Unknown(), 16)))["body.kernel"] == "projected"
+    register_layer(Unknown, lambda layer, x: {"kernel": x[:, :5]})
+    with pytest.raises(UnsafeModelError, match="rule for body.kernel"):
+        trained(GPM, blob_stream([0]), Headed(Unknown(), 16))
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(12, 48), nn.ReLU(), nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, 8))
+    optimizer, (x, y) = torch.optim.Adam(model.parameters(), 0.02), blobs(0, 400, classes=8, noise=1.0)
+    for _ in range(150):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model, x, y
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_the_first_task_keeps_what_a_pretrained_model_knows(kind, pretrained):
+    model, x, y = pretrained
+    slow = {"optimizer": lambda p: torch.optim.SGD(p, 1e-4), "train_epochs": 1}
+    strategy = trained(kind, stream(dataset(x[y < 2], y[y < 2], 0)), copy.deepcopy(model), **slow)
+    assert "taken as pretrained" in strategy.summary()
+    assert accuracy(strategy, stream(dataset(x, y))[0], 0) > 0.97
+
+
+@pytest.mark.parametrize("kind", [WSN, OSN, OSNPlus])
+def test_masks_prune_a_model_declared_not_pretrained(kind, pretrained):
+    strategy = trained(kind, blob_stream([0]), copy.deepcopy(pretrained[0]), pretrained=False, density=0.25)
+    assert (strategy.export(0)[2].weight == 0).float().mean() >= 0.75
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("kind", ALL)
+def test_other_float_types(kind, dtype):
+    data = [blobs(seed) for seed in range(2)]
+    experiences = stream(*(dataset(x.to(dtype), y, label) for label, (x, y) in enumerate(data)))
+    model = nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 3)).to(dtype)
+    strategy = trained(kind, experiences, model, train_epochs=8)
+    assert min(accuracy(strategy, experience, task) for task, experience in enumerate(experiences)) > 0.85
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_sparse_gradients(kind):
+    experiences = blob_stream((0, 1), shape="tokens")
+    model = nn.Sequential(nn.Embedding(30, 8, sparse=True), nn.Flatten(), nn.Linear(48, 3))
+    strategy = trained(kind, experiences, model, optimizer=lambda p: torch.optim.SGD(p, 0.2), train_epochs=8)
+    assert min(accuracy(strategy, experience, task) for task, experience in enumerate(experiences)) > 0.85

@@ -1,0 +1,257 @@
+"""What each method's own parts do."""
+
+import pytest
+import torch
+from avalanche.core import SupervisedPlugin
+from torch import nn
+
+from avalanche_ext import GPM, ONE, OSN, STIL, WSN, OSNPlus, STILPlus
+from avalanche_ext.core import memory
+from avalanche_ext.errors import InputError
+from avalanche_ext.streams import permuted_digits
+from tests.architectures import OPTIMIZERS
+from tests.helpers import (
+    Headed,
+    accuracy,
+    blob_stream,
+    blobs,
+    build,
+    data_of,
+    dataset,
+    same_predictions,
+    stream,
+    trained,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
+
+
+def families(*seeds, samples=120, **options):
+    """Tasks with equal seeds are drawn from one distribution. The last is a larger test set of the first."""
+    parts = []
+    for label, seed in enumerate(seeds):
+        x, y = blobs(seed, samples * len(seeds) + 1000, **options)
+        parts.append(dataset(x[label * samples :][:samples], y[label * samples :][:samples], label))
+    x, y = blobs(seeds[0], samples * len(seeds) + 1000, **options)
+    return stream(*parts, dataset(x[-1000:], y[-1000:], 0))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "rmsprop"])
+@pytest.mark.parametrize("kind", [STIL, GPM])
+def test_a_task_moves_weights_only_outside_the_bases(kind, optimizer):
+    first, second = blob_stream((0, 1))
+    strategy = trained(kind, [first], optimizer=OPTIMIZERS[optimizer], energy=0.8)
+    bases = next(p.state["bases"] for p in strategy.method_plugins if "bases" in p.state)
+    basis, before = bases["body.0.weight"][0][0], strategy.model.body[0].weight.detach().clone()
+    strategy.train(second)
+    step = strategy.model.body[0].weight - before
+    assert step.norm() > 0.05
+    assert (step @ basis).norm() < 1e-5
+    assert (bases["body.0.weight"][1][0].T @ basis).norm() < 1e-5
+
+
+@pytest.mark.parametrize("kind", [STIL, STILPlus])
+def test_the_detector_finds_the_tasks_of_a_family(kind):
+    strategy = trained(kind, families(1, 2, 1, 2, 1)[:-1])
+    found = [strategy.similar_tasks(task)["body.0"] for task in range(5)]
+    assert found == [[], [], [0], [1], [0, 2]]
+    assert list(strategy.similar_tasks(4)) == ["body.0", "body.4"]
+
+
+def test_task_wise_similarity_is_one_decision_and_the_printed_rule_runs():
+    experiences = families(1, 2, 1)[:-1]
+    assert trained(STIL, experiences, layer_wise=False).similar_tasks(2) == {"body.0": [0], "body.4": [0]}
+    # At the first layer both models see the same input, so "dis < dis'" cannot hold.
+    assert trained(STIL, experiences, similarity_rule="printed").similar_tasks(2)["body.0"] == []
+
+
+def test_the_similarity_loss_counts_in_the_loss_but_moves_weights_only_if_the_bases_are_open():
+    def run(**options):
+        losses = []
+
+        class Record(SupervisedPlugin):
+            def after_backward(self, strategy, **kwargs):
+                losses.append(strategy.loss.item())
+
+        return trained(STIL, families(2, 1, 1)[:-1], plugins=[Record()], **options), losses[-1]
+
+    (with_loss, high), (without, low) = run(), run(similarity_loss=0)
+    assert high > low + 0.05
+    assert same_predictions(with_loss, without, [2])
+    assert not same_predictions(run(open_similar=True)[0], run(open_similar=True, similarity_loss=0)[0], [2])
+
+
+def test_a_head_starts_from_the_similar_task():
+    first, second, test = families(1, 1)
+    scores = []
+    for transfer in (True, False):
+        strategy = trained(STIL, [first], transfer_head=transfer)
+        strategy.train_epochs = 0
+        strategy.train(second)
+        scores.append(accuracy(strategy, test, 1))
+    assert scores[0] > 0.95 > scores[1] + 0.2
+
+
+def test_early_stopping_on_held_out_loss():
+    noise = stream(dataset(torch.randn(200, 12), torch.randint(3, (200,)), 0))
+    strategy = trained(STIL, noise, patience=2, train_epochs=50)
+    assert 3 <= strategy.clock.train_exp_epochs < 25
+    assert strategy.clock.train_iterations == 12 * strategy.clock.train_exp_epochs  # 180 samples
+
+
+def test_sharpness_step_by_hand():
+    """One weight, L = w²·x² with x = 1, from w = 2: the ascent reaches 2.5, where the gradient is 5."""
+
+    class Penalty(SupervisedPlugin):
+        def before_backward(self, strategy, **kwargs):
+            strategy.loss += 3 * strategy.model.weight.sum()
+
+    for plugins, gradient in (([], 5), ([Penalty()], 8)):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.constant_(model.weight, 2)
+        data = stream(dataset(torch.ones(2, 1), torch.zeros(2, 1), 0, targets=False))
+        options = {"criterion": nn.MSELoss(), "rho": 0.5, "mixup_weight": 0, "train_epochs": 1, "plugins": plugins}
+        trained(OSN, data, model, optimizer=lambda p: torch.optim.SGD(p, 0.1), **options)
+        assert model.weight.item() == pytest.approx(2 - 0.1 * gradient)
+
+
+@pytest.mark.parametrize("options", [{}, {"rho": 0}, {"mixup_weight": 0}])
+def test_running_statistics_see_each_batch_once(options):
+    assert trained(OSN, blob_stream([0]), **options).model.body[1].num_batches_tracked == 12
+
+
+def test_osn_without_its_parts_is_wsn_and_each_part_matters():
+    experiences, off = blob_stream(), {"shared_fraction": 0, "rho": 0, "mixup_weight": 0}
+    wsn = trained(WSN, experiences)
+    assert same_predictions(trained(OSN, experiences, **off), wsn, range(3))
+    for part, value in {"shared_fraction": 1, "rho": 0.05, "mixup_weight": 0.1}.items():
+        assert not same_predictions(trained(OSN, experiences, **{**off, part: value}), wsn, [2])
+
+
+def test_osns_null_space_reduces_drift():
+    first, second = blob_stream((0, 1), noise=0.1)
+    x, drifts = data_of(first)[0], []
+    for energy in (0.99, None):
+        strategy = trained(OSN, [first], density=1.0, shared_fraction=1.0, energy=energy)
+        before = strategy.predict(x, 0)
+        strategy.train(second)
+        drifts.append((strategy.predict(x, 0) - before).abs().mean())
+    assert 0 < drifts[0] < drifts[1] / 4
+
+
+def test_masks_have_their_density_and_cap_counts_them():
+    strategy = trained(WSN, blob_stream((0, 1)), density=0.25)
+    masks = [
+        [strategy.export(task).get_submodule(f"model.body").state_dict()[name] != 0 for task in (0, 1)]
+        for name in ("0.weight", "4.weight")
+    ]
+    assert {float(mask.float().mean()) for layer in masks for mask in layer} == {0.25}
+    used = sum(int((a | b).sum()) for a, b in masks) / sum(a.numel() for a, _ in masks)
+    assert used + 1 / 32 < strategy.capacity() < used + 2.5 / 32
+
+
+def test_one_starts_every_task_from_the_initial_weights_unless_warm():
+    first, second = blob_stream((0, 1))
+    for warm in (False, True):
+        strategy = build(ONE, warm_start=warm)
+        initial = strategy.model.body[0].weight.detach().clone()
+        strategy.train(first)
+        learnt = strategy.model.body[0].weight.detach().clone()
+        strategy.train_epochs = 0
+        strategy.train(second)
+        assert torch.equal(strategy.model.body[0].weight, learnt if warm else initial)
+
+
+def wide_model():
+    torch.manual_seed(0)
+    return Headed(nn.Sequential(nn.Linear(100, 24), nn.ReLU(), nn.Linear(24, 24), nn.ReLU()), 24)
+
+
+HARD = {"shape": (100,), "classes": 6, "noise": 2.5}
+
+
+@pytest.mark.parametrize("kind", [STILPlus, OSNPlus])
+def test_a_task_starts_from_its_own_family_and_a_stranger_starts_afresh(kind):
+    parents = []
+
+    class Record(SupervisedPlugin):
+        def before_training_exp(self, strategy, **kwargs):
+            parents.append(next(iter(strategy.task.parents.values()), None))
+
+    trained(kind, families(1, 2, 1, 2, samples=300, **HARD)[:-1], wide_model(), plugins=[Record()], train_epochs=6)
+    assert parents[2:] == [0, 1]
+    parents.clear()
+    digits = Headed(nn.Sequential(nn.Flatten(), nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU()), 100)
+    strategy = trained(kind, permuted_digits(3).train_stream, digits, plugins=[Record()], train_mb_size=64)
+    assert strategy.memory.tasks == [0, 1, 2]
+    assert parents == [None] * 3
+
+
+def test_backward_transfer_helps_the_similar_task_and_touches_no_other():
+    *experiences, test = families(1, 2, 1, 1, 1, samples=200, shape=(100,), classes=12, noise=2.5)
+    strategy = trained(
+        STILPlus, experiences[:2], wide_model(), backward_transfer=True, train_epochs=8, similarity_threshold=0.05
+    )
+    x, before, stranger = data_of(test)[0], accuracy(strategy, test, 0), strategy.predict(data_of(test)[0], 1)
+    strategy.train(experiences[2:])
+    assert accuracy(strategy, test, 0) > before + 0.03
+    assert torch.equal(strategy.predict(x, 1), stranger)
+    plain = trained(STILPlus, experiences, wide_model(), train_epochs=1)
+    assert (
+        strategy.training_bytes() - strategy.inference_bytes()
+        > plain.training_bytes() - plain.inference_bytes() - 5 * 20 * 400
+    )
+
+
+def test_backward_transfer_refuses_weights_that_are_worse():
+    first, second, test = families(1, 1)
+    x, y = data_of(second)
+    strategy = trained(STILPlus, [first], backward_transfer=True)
+    strategy.train(stream(dataset(x, (y + 1) % 3, 1)))
+    assert strategy.similar_tasks(1)["body.0"] == [0]
+    assert accuracy(strategy, test, 0) > 0.95
+
+
+@pytest.mark.parametrize("budget", [1000, 1600])
+@pytest.mark.parametrize("kind", [STILPlus, OSNPlus])
+def test_no_task_adds_more_than_its_bytes(kind, budget):
+    strategy, sizes = build(kind, wide_model(), task_bytes=budget), [0]
+    for experience in families(1, 2, 1, 1, **HARD)[:-1]:
+        strategy.train(experience)
+        sizes.append(strategy.inference_bytes())
+        assert 0.6 * budget < sizes[-1] - sizes[-2] <= budget
+
+
+def test_an_impossible_budget_is_refused_before_training_with_the_least_one():
+    strategy = build(STILPlus, task_bytes=100)
+    with pytest.raises(InputError, match=r"task_bytes=100 is too few.*at least \d+"):
+        strategy.train(blob_stream()[0])
+    assert strategy.clock.train_iterations == 0
+
+
+@pytest.mark.parametrize("kind", [STILPlus, OSNPlus, WSN])
+def test_the_cache_is_bounded_and_changes_no_logit(kind, monkeypatch):
+    monkeypatch.setattr(memory, "MIN_CACHE_BYTES", 0)
+    strategy, x, logits = build(kind, train_epochs=1), torch.randn(5, 12), []
+    for task, experience in enumerate(families(*[1] * 12, samples=48)[:-1]):
+        strategy.train(experience)
+        logits.append(strategy.predict(x, task))
+        assert len(strategy.optimizer.param_groups[0]["params"]) == 8
+    assert all(torch.equal(strategy.predict(x, task), logits[task]) for task in reversed(range(12)))
+    assert strategy.memory.cached_bytes <= 3 * sum(value.nbytes for value in strategy.memory.state["origin"].values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "argument"),
+    [
+        (STIL, {"energy": 97}),
+        (STIL, {"similarity_rule": "x"}),
+        (STIL, {"patience": 0}),
+        (OSN, {"density": 50}),
+        (OSN, {"rho": -1}),
+        (OSNPlus, {"task_bytes": 0}),
+    ],
+)
+def test_bad_arguments_are_named(kind, argument):
+    with pytest.raises(InputError, match=f"{next(iter(argument))} must be"):
+        build(kind, **argument)
