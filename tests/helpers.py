@@ -73,6 +73,7 @@ def build(kind, model=None, optimizer=None, **options):
         model = small_model()
     optimizer = (optimizer or (lambda p: torch.optim.Adam(p, 0.01)))(model.parameters())
     defaults = {"train_mb_size": 16, "train_epochs": 3, "evaluator": None, "seed": 0}
+    defaults["criterion"] = nn.CrossEntropyLoss()
     return kind(model=model, optimizer=optimizer, **{**defaults, **options})
 
 

@@ -120,6 +120,18 @@ def test_running_statistics_see_each_batch_once(options):
     assert trained(OSN, blob_stream([0]), **options).model.body[1].num_batches_tracked == 12
 
 
+def test_mixed_samples_in_the_same_pass_train_as_in_a_pass_of_their_own():
+    def logits(with_statistics):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 3))
+        if with_statistics:
+            model.register_buffer("unused", torch.zeros(1))
+        strategy = trained(OSN, blob_stream([0]), model, optimizer=OPTIMIZERS["sgd"], mixup_weight=1)
+        return strategy.predict(torch.ones(1, 12), 0)
+
+    torch.testing.assert_close(logits(False), logits(True))
+
+
 def test_osn_without_its_parts_is_wsn_and_each_part_matters():
     experiences, off = blob_stream(), {"shared_fraction": 0, "rho": 0, "mixup_weight": 0}
     wsn = trained(WSN, experiences)
@@ -142,7 +154,7 @@ def test_osns_null_space_reduces_drift():
 def test_masks_have_their_density_and_cap_counts_them():
     strategy = trained(WSN, blob_stream((0, 1)), density=0.25)
     masks = [
-        [strategy.export(task).get_submodule(f"model.body").state_dict()[name] != 0 for task in (0, 1)]
+        [strategy.export(task).get_submodule("model.body").state_dict()[name] != 0 for task in (0, 1)]
         for name in ("0.weight", "4.weight")
     ]
     assert {float(mask.float().mean()) for layer in masks for mask in layer} == {0.25}

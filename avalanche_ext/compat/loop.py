@@ -131,7 +131,8 @@ class Loop(Template):
 
     def _unpack_minibatch(self) -> None:
         tasks = self._read_batch_tasks()  # while the labels are still on the host
-        super()._unpack_minibatch()
+        if self.device.type != "cpu" or not all(part.is_cpu for part in self.mbatch) or isinstance(self.mbatch, tuple):
+            super()._unpack_minibatch()
         self._batch_tasks = (self.mbatch[-1], tasks)
 
     def _read_batch_tasks(self) -> list[int]:
@@ -159,6 +160,8 @@ class Loop(Template):
 
     def run_model(self, x: Tensor, task: int) -> Tensor:
         """The model as it stands. Batch norm cannot normalise a single sample by its own statistics."""
+        if self._autocast_dtype is None and x.shape[0] > 1:
+            return self.heads.call(x, task)
         with self.autocast(), fixed_statistics(self.model) if len(x) == 1 else nullcontext():
             return self.heads.call(x, task)
 

@@ -25,7 +25,7 @@ def fwt(matrix: Sequence[Row], initial: Row | None) -> float | None:
 
 
 def fwt_vs_one(matrix: Sequence[Row], separate: Row | None) -> float | None:
-    """STIL's: accuracy just after a task is trained, less a separate network's. The first task has no one to gain from."""
+    """STIL's: accuracy just after a task is trained, less a separate network's, from the second task on."""
     return _mean_difference((matrix[task][task], separate[task]) for task in range(1, len(matrix)) if separate)
 
 

@@ -3,7 +3,7 @@
 Groups of lower rank are padded with zero columns.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from avalanche_ext.core.slots import Slots
 # Past this width a layer is described by as many rows, not by a (width, width) matrix.
 MAX_DENSE_WIDTH = 1024
 MAX_ROWS_PER_SAMPLE = 32
+MIN_PACKED = 50_000
 # Eigenvalues under this share of the energy are float32 noise, and their vectors arbitrary.
 NOISE = 1e-10
 
@@ -100,19 +101,37 @@ class NullSpace:
     def __init__(self, basis: Tensor) -> None:
         self.groups, self.width, rank = basis.shape
         self._is_complement = 2 * rank > self.width and self.width <= MAX_DENSE_WIDTH
-        if self._is_complement:
-            identity = torch.eye(self.width, dtype=torch.float64, device=basis.device)
-            values, vectors = torch.linalg.eigh(identity - basis.double() @ basis.double().mT)
-            free = values > 0.5
-            basis = (vectors * free[:, None])[..., self.width - int(free.sum(-1).max()) :].to(basis.dtype)
-        self._vectors = (basis[0] if self.groups == 1 else basis).contiguous()
-        self._transposed = self._vectors.mT
+        vectors = _complement(basis) if self._is_complement else basis
+        self._lead = () if self.groups == 1 else (self.groups,)
+        self._dtype = vectors.dtype
+        self._into, self._back = _multiplier(vectors), _multiplier(vectors.mT)
 
     def project(self, matrix: Tensor) -> Tensor:
         """A weight-shaped tensor, or input rows (n, width), with every row moved into the null space."""
-        rows = matrix.reshape(*self._vectors.shape[:-2], -1, self.width).to(self._vectors.dtype)
-        inside = rows @ self._vectors @ self._transposed
+        rows = matrix.reshape(*self._lead, -1, self.width).to(self._dtype)
+        inside = self._back(self._into(rows))
         return (inside if self._is_complement else rows - inside).reshape(matrix.shape).to(matrix.dtype)
+
+
+def _complement(basis: Tensor) -> Tensor:
+    groups, width, rank = basis.shape
+    if groups == 1:  # No column is padding, so the far quicker QR will do.
+        return torch.linalg.qr(basis.double(), "complete").Q[..., rank:].to(basis.dtype)
+    identity = torch.eye(width, dtype=torch.float64, device=basis.device)
+    values, vectors = torch.linalg.eigh(identity - basis.double() @ basis.double().mT)
+    free = values > 0.5
+    return (vectors * free[:, None])[..., width - int(free.sum(-1).max()) :].to(basis.dtype)
+
+
+def _multiplier(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """`rows @ matrix`. A CPU's BLAS repacks the matrix at every call, which oneDNN can do once for the task."""
+    if len(matrix) > 1:
+        return lambda rows: rows @ matrix
+    if not (matrix.is_cpu and matrix.numel() >= MIN_PACKED and torch.backends.mkldnn.is_available()):
+        plain = matrix[0].contiguous()
+        return lambda rows: rows @ plain
+    packed = torch.ops.mkldnn._reorder_linear_weight(matrix[0].T.contiguous(), 64)
+    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.contiguous(), packed, None, "none", [], "")
 
 
 def _remove(rows: Tensor, basis: Tensor) -> Tensor:

@@ -95,6 +95,7 @@ def _benchmark(name: str, data: str | None, tasks: int | None, seed: int, argume
 
 def data_checksum(run: Run) -> str:
     """Of the stream at seed 0. All of our own streams' data counts, and a sample of anyone else's."""
+    _benchmark.cache_clear()  # The files may have changed since an earlier job in this process.
     benchmark, digest = build_benchmark(run, 0), hashlib.sha256()
     if hasattr(benchmark, "parts"):
         digest.update(repr([part and part.checksum() for task in benchmark.parts for part in task]).encode())

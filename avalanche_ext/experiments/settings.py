@@ -25,7 +25,7 @@ MAX_TASKS = 1000
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, validate_default=True)
 
     @classmethod
     def checked(cls, values: dict[str, Any]) -> Self:

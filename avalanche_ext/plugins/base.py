@@ -39,6 +39,8 @@ class Task:
     masks: Values = field(default_factory=dict)
     changes: dict[str, int] = field(default_factory=dict)
     mask_bytes: int = 0
+    passenger: Tensor | None = None  # inputs that ride along in the next forward pass
+    passenger_logits: Tensor | None = None
 
     def names(self, *kinds: Policy | Role) -> list[str]:
         return [name for name in self.policies if self.policies[name] in kinds or self.roles[name] in kinds]

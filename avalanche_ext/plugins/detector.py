@@ -12,7 +12,7 @@ from avalanche_ext.errors import require
 from avalanche_ext.plugins.base import MethodPlugin, Strategy, sample
 
 Rule = Literal["calibrated", "printed"]
-THRESHOLDS = {"calibrated": 0.25, "printed": 0.75}
+THRESHOLDS = {"calibrated": 0.1, "printed": 0.75}
 
 
 class SimilarTasks(MethodPlugin):

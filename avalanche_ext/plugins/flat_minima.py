@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from avalanche_ext.core.sharpness import MixedBatch, ascend, mix
 from avalanche_ext.core.slots import Values
@@ -31,6 +32,12 @@ class FlatMinima(MethodPlugin):
         self._moved: list[tuple[Tensor, Tensor]] = []
         self._statistics: Values | None = None
 
+    def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        # Real and mixed samples can share a forward pass unless a layer keeps or uses batch statistics.
+        slots = strategy.task.slots
+        has_statistics = any(slots[name].is_floating_point() for name in slots.buffers)
+        self._one_pass = not has_statistics and not any(isinstance(m, _BatchNorm) for m in slots.modules.values())
+
     def before_forward(self, strategy: Strategy, **kwargs: Any) -> None:
         task, x, y = strategy.task, strategy.mb_x, strategy.mb_y
         if not (self.rho or self.mixup_weight) or task.label not in strategy.batch_tasks():
@@ -40,13 +47,14 @@ class FlatMinima(MethodPlugin):
             x, y = x[own], y[own]
         if self.mixup_weight and x.is_floating_point():  # Token ids cannot be mixed.
             self._mixed = mix(x, y, random.betavariate(self.mixup_alpha, self.mixup_alpha))
+            task.passenger = self._mixed.x if self._one_pass else None
         if self.rho:
             self._ascend(strategy, x, y)
 
     def _ascend(self, strategy: Strategy, x: Tensor, y: Tensor) -> None:
         task = strategy.task
         with strategy.autocast():
-            loss = strategy._criterion(strategy.run_model(x, task.label), y)
+            loss = strategy._criterion(strategy.logits(x, task.label), y)
         self._statistics = task.slots.snapshot_buffers()
         if self._mixed is not None:
             loss = loss + self._mixed_loss(strategy, self._mixed)
@@ -72,8 +80,11 @@ class FlatMinima(MethodPlugin):
             weight.copy_(value)
         if self._statistics:  # Running statistics see each batch once, unmixed and unperturbed.
             strategy.task.slots.assign(self._statistics)
+        strategy.task.passenger = strategy.task.passenger_logits = None
         self.release()
 
     def _mixed_loss(self, strategy: Strategy, mixed: MixedBatch) -> Tensor:
+        task = strategy.task
+        logits = strategy.run_model(mixed.x, task.label) if task.passenger_logits is None else task.passenger_logits
         with strategy.autocast():
-            return self.mixup_weight * mixed.loss(strategy._criterion, strategy.run_model(mixed.x, strategy.task.label))
+            return self.mixup_weight * mixed.loss(strategy._criterion, logits)

@@ -14,7 +14,7 @@ from avalanche_ext.plugins.detector import body, weight_layers
 from avalanche_ext.plugins.held_out import held_out_logits
 
 PROBE_SAMPLES = 512
-MAX_PROBED_LAYERS = 4
+MAX_PROBED_LAYERS = 5
 MAX_CANDIDATES = 4
 # Probe errors closer than this are a tie.
 MARGIN = 0.02
@@ -36,8 +36,8 @@ class FreshOrWarmStart(MethodPlugin):
 
 
 class BestStart(MethodPlugin):
-    """Inherit from the earlier task whose features predict the new labels best, up to the last layer where they
-    beat the initial model's. Deeper layers start afresh.
+    """Inherit from the earlier task whose features predict the new labels best, below its most useful layer.
+    Deeper layers start afresh, and so does all of a task that no earlier features help.
     """
 
     def __init__(self, enabled: bool) -> None:
@@ -62,13 +62,16 @@ class BestStart(MethodPlugin):
         # On a tie the later task wins: it has inherited from more tasks.
         parent = next(c for c in reversed(memory.tasks) if c in means and means[c] <= min(means.values()) + MARGIN / 2)
         helped = [layer for layer in fresh if errors[parent][layer] < fresh[layer] - MARGIN]
-        if not helped:
-            return
-        heads = task.names(Role.HEAD)
-        depth = None if helped[-1] == layers[-1] else strategy.plan["order"].index(helped[-1])
-        inherit(strategy, parent, [n for n in task.policies if n not in heads and _is_before(strategy, n, depth)])
-        if depth is None:
-            self._inherit_head_if_better(strategy, parent, x, y)
+        if helped and not self._inherit_whole_if_it_predicts(strategy, parent, x, y):
+            # The layer that gives the best features is already fitted to the parent's classes, and relearns better
+            # from scratch. So it is the first to start afresh, unless that would leave nothing to inherit.
+            called = weight_layers(strategy)
+            reader = called.index(min(helped, key=errors[parent].__getitem__))
+            depth = strategy.plan["order"].index(called[max(1, reader - 1)])
+            below = [
+                name for name in task.policies if task.roles[name] != Role.HEAD and _is_before(strategy, name, depth)
+            ]
+            inherit(strategy, parent, below)
 
     def _candidates(self, strategy: Strategy) -> list[int]:
         """The nearest similar task, the latest similar ones, then the latest of any kind."""
@@ -81,17 +84,20 @@ class BestStart(MethodPlugin):
             features = layer_features(strategy.task.slots, layers, forward, x)
         return {layer: probe_error(features[layer], y) for layer in features}
 
-    def _inherit_head_if_better(self, strategy: Strategy, parent: int, x: Tensor, y: Tensor) -> None:
+    def _inherit_whole_if_it_predicts(self, strategy: Strategy, parent: int, x: Tensor, y: Tensor) -> bool:
+        """A parent whose own head beats an untrained one was trained on much the same problem."""
         task = strategy.task
 
         def loss() -> float:
             return float(strategy._criterion(held_out_logits(strategy, task.label, {}, x, y), y))
 
-        fresh_loss, fresh = loss(), {name: task.slots[name].detach().clone() for name in task.names(Role.HEAD)}
-        inherit(strategy, parent, list(fresh))
-        if not loss() < fresh_loss:
-            task.slots.assign(fresh)
-            task.parents = {name: source for name, source in task.parents.items() if name not in fresh}
+        fresh_loss, fresh = loss(), task.slots.snapshot()
+        inherit(strategy, parent, list(task.policies))
+        if loss() < fresh_loss:
+            return True
+        task.slots.assign(fresh)
+        task.parents.clear()
+        return False
 
 
 def start_afresh(strategy: Strategy) -> None:
@@ -106,9 +112,9 @@ def inherit(strategy: Strategy, parent: int, names: list[str]) -> None:
     task.parents.update(dict.fromkeys(names, parent))
 
 
-def _is_before(strategy: Strategy, name: str, depth: int | None) -> bool:
+def _is_before(strategy: Strategy, name: str, depth: int) -> bool:
     """A module that is never called itself, such as attention's out_proj, goes with the one that holds it."""
     order, module = strategy.plan["order"], owner(name)
     while module and module not in order:
         module = owner(module)
-    return depth is None or not module or order.index(module) < depth
+    return not module or order.index(module) < depth

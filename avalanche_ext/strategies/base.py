@@ -136,8 +136,14 @@ class ContinualStrategy(Loop, SupervisedTemplate):
         return {} if is_live else self.memory.view(task)
 
     def logits(self, x: Tensor, task: int) -> Tensor:
-        if task == self._shown or (self.is_training and self.task is not None and task == self.task.label):
+        if task == self._shown:
             return self.run_model(x, task)
+        if self.is_training and self.task is not None and task == self.task.label:
+            if self.task.passenger is None:
+                return self.run_model(x, task)
+            both = self.run_model(torch.cat([x, self.task.passenger]), task)
+            own, self.task.passenger_logits = both.split([len(x), len(self.task.passenger)])
+            return own
         if self.is_training and task not in self.memory:
             raise InputError(f"A training batch holds task {task}, which is neither in progress nor finished.")
         with self.showing(task, self._view(task)) as forward:

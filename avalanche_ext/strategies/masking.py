@@ -10,7 +10,7 @@ class MaskingStrategy(ContinualStrategy):
     policies = {Role.LAYER: Policy.MASKED, Role.MATRIX: Policy.MASKED}
 
     def capacity(self) -> float:
-        """OSN's CAP, (1 - S) + (1 - α)N / 32: the share of weights in use, plus the coded masks over float32 weights."""
+        """OSN's CAP, (1 - S) + (1 - α)N / 32: the weights in use and the coded masks, over all float32 weights."""
         used = [self.memory.used(name) for name in self.memory.masked_names()]
         if not used:
             raise InputError("No task has a mask yet. Call capacity() after train().")

@@ -22,7 +22,7 @@ class OSN(MaskingStrategy):
         self,
         *,
         density: float = 0.5,
-        score_lr: float = 3e-3,
+        score_lr: float = 1e-2,
         shared_fraction: float = 0.1,
         energy: float | None = 0.99,
         basis_samples: int = 1000,

@@ -27,7 +27,7 @@ class OSNPlus(ContinualStrategy):
         task_bytes: int | None = None,
         forward_transfer: bool = True,
         density: float = 0.8,
-        score_lr: float = 3e-3,
+        score_lr: float = 1e-2,
         shared_fraction: float = 1.0,
         rho: float = 0.05,
         mixup_weight: float = 0.1,

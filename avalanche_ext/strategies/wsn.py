@@ -11,5 +11,5 @@ class WSN(MaskingStrategy):
     :param score_lr: the learning rate of the scores that choose the mask.
     """
 
-    def __init__(self, *, density: float = 0.5, score_lr: float = 3e-3, **kwargs: Any) -> None:
+    def __init__(self, *, density: float = 0.5, score_lr: float = 1e-2, **kwargs: Any) -> None:
         super().__init__(method=[Subnetworks(density, score_lr)], **kwargs)

@@ -1,7 +1,49 @@
-default:
-  - {optimizer: adam, lr: 3e-3, momentum: 0}
-  - {optimizer: adam, lr: 1e-3, momentum: 0}
-  - {optimizer: sgd, lr: 0.05, momentum: 0.9}
-  - {optimizer: adam, lr: 1e-2, momentum: 0}
-  - {optimizer: sgd, lr: 0.01, momentum: 0.9}
-  - {optimizer: sgd, lr: 0.1, momentum: 0.9}
+# The trials of --tune N: each strategy takes the first N of its list. All lists are equally long, and each tries
+# both optimizers within its first three.
+optimizers:
+  - &adam_fast {optimizer: adam, lr: 3e-3, momentum: 0}
+  - &adam {optimizer: adam, lr: 1e-3, momentum: 0}
+  - &sgd_fast {optimizer: sgd, lr: 0.05, momentum: 0.9}
+  - &adam_faster {optimizer: adam, lr: 1e-2, momentum: 0}
+  - &sgd {optimizer: sgd, lr: 0.01, momentum: 0.9}
+  - &adam_slow {optimizer: adam, lr: 3e-4, momentum: 0}
+
+default: [*adam_fast, *adam, *sgd_fast, *adam_faster, *sgd, *adam_slow]
+naive: [*adam, *sgd, *adam_slow, *adam_fast, *sgd_fast, *adam_faster]
+stil: &projecting
+  - {<<: *sgd, energy: 0.97}
+  - {<<: *sgd, energy: 0.99}
+  - {<<: *adam, energy: 0.99}
+  - {<<: *sgd_fast, energy: 0.99}
+  - {<<: *adam, energy: 0.95}
+  - {<<: *sgd, energy: 0.93}
+gpm: *projecting
+wsn: &masking
+  - {<<: *adam_fast, density: 0.3}
+  - {<<: *adam, density: 0.5}
+  - {<<: *sgd_fast, density: 0.3}
+  - {<<: *adam_fast, density: 0.5}
+  - {<<: *adam_fast, density: 0.1}
+  - {<<: *adam, density: 0.3}
+osn: *masking
+ewc:
+  - {<<: *sgd, ewc_lambda: 10}
+  - {<<: *adam, ewc_lambda: 100}
+  - {<<: *adam, ewc_lambda: 3000}
+  - {<<: *adam_fast, ewc_lambda: 1000}
+  - {<<: *sgd, ewc_lambda: 1}
+  - {<<: *adam_fast, ewc_lambda: 30000}
+lwf:
+  - {<<: *adam, alpha: 1}
+  - {<<: *sgd, alpha: 1}
+  - {<<: *adam_slow, alpha: 3}
+  - {<<: *adam, alpha: 5}
+  - {<<: *adam_fast, alpha: 0.3}
+  - {<<: *sgd, alpha: 0.3}
+gem:
+  - {<<: *sgd, memory_strength: 0.5}
+  - {<<: *adam, memory_strength: 0.5}
+  - {<<: *sgd, memory_strength: 0.1}
+  - {<<: *sgd_fast, memory_strength: 0.5}
+  - {<<: *adam_fast, memory_strength: 0.1}
+  - {<<: *adam, memory_strength: 0}

@@ -1,0 +1,65 @@
+"""Time and memory at ten times the tasks, the samples and the width, and the cost of switching task."""
+
+import statistics
+from functools import partial
+from typing import Any
+
+import torch
+from recording import record, show
+from speed import EpochTimer, make, prepare, seconds
+
+from avalanche_ext import models
+from avalanche_ext.core.memory import TaskMemory
+from avalanche_ext.streams.tasks import Images, Task, make_benchmark
+
+NAMES = ("STIL", "STILPlus", "WSN", "OSN", "OSNPlus")
+
+
+def related_tasks(tasks: int, samples: int) -> Any:
+    """All from one distribution, so that every task builds on the last: the worst case for switching."""
+    centres, mixing = torch.randn(10, 30), torch.randn(30, 784) / 5
+    y = torch.arange(samples) % 10
+    parts = [Images((centres[y] + 2 * torch.randn(samples, 30)) @ mixing, y) for _ in range(tasks)]
+    return make_benchmark([Task(part, part) for part in parts]).train_stream
+
+
+def strategy_for(name: str, width: float = 1) -> Any:
+    network = models.mlp((784,), 10, width)
+    return make(name, models.MultiHead(network[:-1], network[-1].in_features, 10), "Adam", 32, "cpu")
+
+
+def over_100_tasks(name: str) -> list[dict[str, Any]]:
+    strategy, x, rows, steps = strategy_for(name), torch.randn(64, 784), [], []
+    timer = next(plugin for plugin in strategy.plugins if isinstance(plugin, EpochTimer))
+    for task, experience in enumerate(related_tasks(100, 640)):
+        whole = seconds(partial(strategy.train, experience))
+        steps.append(timer.seconds / 20)
+        if task + 1 in (10, 100):
+            cached, predict = strategy.memory.cached_bytes, partial(strategy.predict, x, task)
+            strategy.memory = TaskMemory(strategy.memory.state)  # with an empty cache
+            cold, repeated = seconds(predict), statistics.median(seconds(predict) for _ in range(200))
+            row = {"Strategy": name, "Tasks": task + 1, "Step, ms": round(1e3 * statistics.median(steps[-5:]), 2)}
+            row |= {"Start and end, s": round(whole - timer.seconds, 2), "predict(), ms": round(1e3 * repeated, 2)}
+            row |= {"First predict(), ms": round(1e3 * cold, 1), "Cache MB": round(cached / 1e6, 1)}
+            row |= {
+                "Inference MB": round(strategy.inference_bytes() / 1e6, 1),
+                "Training MB": round(strategy.training_bytes() / 1e6, 1),
+            }
+            rows.append(show(row))
+    return rows
+
+
+def by_size(name: str) -> dict[str, Any]:
+    row: dict[str, Any] = {"Strategy": name}
+    for title, samples, width in (("Base", 2000, 1), ("10× samples", 20_000, 1), ("10× width", 2000, 10)):
+        strategy, (first, second) = strategy_for(name, width), related_tasks(2, samples)
+        strategy.train(first)
+        row[f"{title}, s"] = round(seconds(partial(strategy.train, second)), 2)
+        row[f"{title}, MB"] = round(strategy.training_bytes() / 1e6, 1)
+    return show(row)
+
+
+if __name__ == "__main__":
+    prepare()
+    record("scale-tasks", [row for name in NAMES for row in over_100_tasks(name)], seeds=[0], threads=1)
+    record("scale-size", [by_size(name) for name in NAMES], seeds=[0], threads=1)
