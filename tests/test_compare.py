@@ -221,6 +221,11 @@ def test_paper_picks_each_methods_own_protocol():
     assert (plus.heads, osn.protocol, osn.epochs, osn.optimizer) == ("per-task", "osn-paper", 15, "adam")
 
 
+def test_each_paper_has_its_own_one_and_a_shortened_run_is_marked():
+    runs = plan_runs(Job(benchmark="pmnist", protocol="paper", strategies=["stil", "osn", "one"], epochs=5))
+    assert [run.protocol for run in runs] == ["stil-paper", "osn-paper-modified", "osn-paper-modified", "stil-paper"]
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_every_strategy_runs_on_cuda(compare):
     assert compare(f"--device cuda --strategies {' '.join(catalog.STRATEGIES)}")[0] == 0

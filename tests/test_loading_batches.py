@@ -56,7 +56,8 @@ def write_idx(folder, count=40, classes=10, names=("train", "t10k")):
 
 def test_avalanches_classic_benchmarks(tmp_path):
     write_idx(tmp_path / "MNIST" / "raw")
-    data = Subset(TensorDataset(*blobs(0, 60, classes=6)), range(5, 55))
+    data = TensorDataset(*blobs(0, 60, classes=6))
+    assert_fetched_whole(AvalancheDataset([Subset(data, range(5, 55))]))
     split = nc_benchmark(data, data, 3, True, class_ids_from_zero_in_each_exp=True)
     for benchmark in (split, PermutedMNIST(2, return_task_id=True, dataset_root=tmp_path)):
         for experience in (*benchmark.train_stream, *benchmark.test_stream):

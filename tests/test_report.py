@@ -58,7 +58,8 @@ def test_names_stay_text_in_every_format(report, tmp_path):
     tokens = MarkdownIt().enable("table").parse((tmp_path / "table.md").read_text())
     assert [AWKWARD] in [[child.content for child in token.children] for token in tokens if token.children]
     assert list(csv.reader((tmp_path / "table.csv").read_text().splitlines()))[1][0] == f"'{AWKWARD}"
-    escaped = r"=a\textbar{}b\_c \& 5\% \$x\textasciicircum{}2\$ \textless{}i\textgreater{}\textbackslash{}input\{y\} {[}z]{*} &"
+    escaped = r"=a\textbar{}b\_c \& 5\% \$x\textasciicircum{}2\$ "
+    escaped += r"\textless{}i\textgreater{}\textbackslash{}input\{y\} {[}z]{*} &"
     assert escaped in (tmp_path / "table.tex").read_text()
 
 

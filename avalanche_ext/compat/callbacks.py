@@ -23,7 +23,7 @@ def listeners(plugins: Iterable[Any]) -> dict[str, list[Callable[..., None]]]:
     return {event: [getattr(p, event) for p in plugins if _listens(p, event)] for event in STEP_EVENTS}
 
 
-def _listens(listener: object, event: str) -> bool:
+def _listens(listener: Any, event: str) -> bool:
     # Values that plugins publish reach the loggers at the evaluator's next event, so the last one always runs.
     if type(listener) is EvaluationPlugin and event != STEP_EVENTS[-1]:
         return any(_listens(part, event) for part in (*listener.metrics, *listener.loggers))

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from typing import Any
 
 import torch
 from avalanche.models import IncrementalClassifier, MultiHeadClassifier, MultiTaskModule
@@ -68,6 +69,7 @@ class _Head(nn.Module):
 
 @torch.no_grad()
 def _replace_heads(parent: nn.Module, task: int) -> None:
+    child: Any
     for name, child in parent.named_children():
         if type(child) is MultiHeadClassifier:
             linear, active = child.classifiers[str(task)].classifier, child._buffers[f"active_units_T{task}"]

@@ -67,7 +67,8 @@ class Loop(Template):
             self._load_train_state(state)
             raise
         finally:
-            vars(self).update(kept)
+            for key, value in kept.items():
+                setattr(self, key, value)
 
     def _experiences_to_train(self, experiences: list[Any]) -> Any:
         return experiences

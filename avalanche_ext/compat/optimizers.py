@@ -53,7 +53,7 @@ def restore_schedule(strategy: Any, state: list[dict[str, Any]]) -> None:
         held.update({key: value for key, value in values.items() if key in held and _is_plain(held[key])})
 
 
-def _holders(strategy: Any) -> list[dict[str, Any]]:
+def _holders(strategy: Any) -> list[Any]:
     schedulers = [plugin.scheduler for plugin in strategy.plugins if hasattr(plugin, "scheduler")]
     return [vars(strategy.clock), *strategy.optimizer.param_groups, *map(vars, schedulers)]
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from avalanche.benchmarks.scenarios import CLScenario, DatasetExperience, EagerCLStream
@@ -167,7 +167,7 @@ def build_model(run: Run, stream: Stream) -> nn.Module:
         raise InputError(f"{run.model} returned a {type(model).__name__}. It must return a torch.nn.Module.")
     if run.model in catalog.MODELS and run.heads == "per-task":
         assert isinstance(model, nn.Sequential)
-        return MultiHead(model[:-1], model[-1].in_features, stream.classes)
+        return MultiHead(model[:-1], cast(nn.Linear, model[-1]).in_features, stream.classes)
     return model
 
 

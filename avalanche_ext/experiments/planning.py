@@ -52,7 +52,8 @@ def plan_runs(job: Job, tuned: dict[str, dict[str, Any]] | None = None) -> list[
             label = strategy + ("@" + ",".join(f"{k}={_as_typed(v)}" for k, v in marked.items()) if marked else "")
             taken = {key: value for key, value in given.items() if _takes(strategy, key)}
             chosen = {**(tuned or {}).get(label, {}), **taken, **marked}
-            runs += [_run(job, label, strategy, chosen, seed) for seed in dict.fromkeys(job.seeds)]
+            for protocol in _protocols(job, strategy, [name for name, _ in variants]):
+                runs += [_run(job, protocol, label, strategy, chosen, seed) for seed in dict.fromkeys(job.seeds)]
     return list({run.key: run for run in runs}.values())
 
 
@@ -64,10 +65,15 @@ def trials(strategy: str, count: int) -> list[dict[str, Any]]:
     return listed[:count]
 
 
-def _run(job: Job, label: str, strategy: str, chosen: dict[str, Any], seed: int) -> Run:
-    protocol = job.protocol
-    if protocol == "paper":
-        protocol = "stil-paper" if strategy in catalog.FOLLOW_STIL else "osn-paper"
+def _protocols(job: Job, strategy: str, all_strategies: list[str]) -> list[str]:
+    """Under `paper`, each method follows its own paper, and each paper's protocol gets its own ONE."""
+    if job.protocol != "paper":
+        return [job.protocol]
+    methods = [name for name in all_strategies if name != "one"] if strategy == "one" else []
+    return sorted({"stil-paper" if name in catalog.FOLLOW_STIL else "osn-paper" for name in methods or [strategy]})
+
+
+def _run(job: Job, protocol: str, label: str, strategy: str, chosen: dict[str, Any], seed: int) -> Run:
     sections = protocol_file(protocol)
     if job.benchmark not in sections and protocol != "quick":
         listed = [name for name in sections if name in catalog.BENCHMARKS]
@@ -79,6 +85,9 @@ def _run(job: Job, label: str, strategy: str, chosen: dict[str, Any], seed: int)
     values = {
         key: value for key, value in values.items() if key in Training.model_fields or _takes_option(strategy, key)
     }
+    departs = any(key in Training.model_fields and value != values.get(key) for key, value in chosen.items())
+    if protocol != "quick" and (departs or job.tasks or job.benchmark_args):
+        protocol += "-modified"  # A shortened run must not pass for the paper's.
     values |= chosen
     fixed = catalog.STRATEGIES[strategy].fixed if strategy in catalog.STRATEGIES else {}
     options = {**fixed, **{key: value for key, value in values.items() if key not in Training.model_fields}}

@@ -77,13 +77,6 @@ class Shared(Settings):
     def _known_benchmark(cls, name: str) -> str:
         return _known("benchmark", name, catalog.BENCHMARKS)
 
-    @field_validator("protocol")
-    @classmethod
-    def _known_protocol(cls, name: str) -> str:
-        if name not in catalog.PROTOCOLS:
-            raise unknown("protocol", name, catalog.PROTOCOLS)
-        return name
-
     @field_validator("device")
     @classmethod
     def _known_device(cls, name: str) -> str:
@@ -109,6 +102,13 @@ class Job(Shared):
     slurm: dict[str, Any] | None = Field(None, description="run on Slurm, such as partition=gpu time=120")
     wandb: str | None = Field(None, description="log each run to this wandb project")
     out: str | None = Field(None, description="the result folder; results/<benchmark> by default")
+
+    @field_validator("protocol")
+    @classmethod
+    def _known_protocol(cls, name: str) -> str:
+        if name not in catalog.PROTOCOLS:
+            raise unknown("protocol", name, catalog.PROTOCOLS)
+        return name
 
     @field_validator("strategies", "seeds", mode="before")
     @classmethod

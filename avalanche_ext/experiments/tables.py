@@ -85,7 +85,8 @@ def paired_difference(group: Group, reference: Group) -> tuple[float, float | No
 
 def differences(groups: Sequence[Group], reference: str) -> list[tuple[float, float | None] | None]:
     by_protocol = {(g.benchmark, g.protocol): g for g in groups if g.strategy == reference}
-    return [(other := by_protocol.get((g.benchmark, g.protocol))) and paired_difference(g, other) for g in groups]
+    pairs = ((group, by_protocol.get((group.benchmark, group.protocol))) for group in groups)
+    return [None if other is None else paired_difference(group, other) for group, other in pairs]
 
 
 def mean_and_deviation(values: Sequence[float], scale: float, decimals: int) -> str:

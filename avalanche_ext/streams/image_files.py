@@ -155,7 +155,7 @@ class ImageFiles(WholeBatchDataset):
         return [x.float().sub_(127.5).div_(64), self.y[indices]]
 
     def checksum(self) -> int:
-        value = zlib.crc32(self.y.numpy(), self._decoded.size)
+        value = zlib.crc32(self.y.numpy().data, self._decoded.size)
         for path in self.paths:
             value = zlib.crc32(path.read_bytes(), value)
         return value

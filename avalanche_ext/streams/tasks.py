@@ -37,7 +37,7 @@ class Images(WholeBatchDataset):
         return [x.float().sub_(self.mean).div_(self.std), self.y[indices]]
 
     def checksum(self) -> int:
-        return zlib.crc32(self.x.contiguous().numpy(), zlib.crc32(self.y.contiguous().numpy()))
+        return zlib.crc32(self.x.contiguous().numpy().data, zlib.crc32(self.y.contiguous().numpy().data))
 
     def select(self, chosen: Tensor) -> Self:
         return replace(self, x=self.x[chosen], y=self.y[chosen])

@@ -1,0 +1,109 @@
+"""Fill the docs' tables from the committed result files.
+
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, or one
+of SPECIAL. With `<!-- short: NAME -->`, it has fewer columns and no command.
+"""
+
+import json
+import re
+from pathlib import Path
+from statistics import fmean
+
+from avalanche_ext.experiments import tables
+from avalanche_ext.experiments.config_files import read_config
+from avalanche_ext.experiments.results import read_results
+from avalanche_ext.files import write_text
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+BLOCK = re.compile(r"(<!-- (table|short): (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+SHORT = ("acc", "bwt", "train_seconds", "inference_bytes")
+REPRODUCES_WITHIN = 0.5
+
+
+def pages() -> list[Path]:
+    return [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def groups_of(name: str) -> list[tables.Group]:
+    return tables.group_runs(read_results(RESULTS / name))
+
+
+def provenance(command: str, seeds: list[int], hardware: str) -> str:
+    return f"\n`{command}`\n\nSeeds {', '.join(map(str, seeds))}. {hardware}.\n"
+
+
+def comparison(name: str, short: bool) -> str:
+    groups = groups_of(name)
+    if short:
+        return tables.markdown(tables.rows(groups, keys=SHORT))
+    content = json.loads((RESULTS / name / "results.json").read_text())
+    paired = len(content["config"]["seeds"]) > 1 and any(group.strategy == "one" for group in groups)
+    keys = [key for key in tables.COLUMNS if any(group.values(key) for group in groups)]
+    table = tables.markdown(tables.rows(groups, "one" if paired else None, keys))
+    return table + provenance(content["command"], content["config"]["seeds"], content["runs"][0]["hardware"])
+
+
+def measurement(name: str) -> str:
+    content = json.loads((RESULTS / name).read_text())
+    head = list(content["rows"][0])
+    table = tables.markdown([head, *([str(row[key]) for key in head] for row in content["rows"])])
+    return table + provenance(content["command"], content["seeds"], content["hardware"])
+
+
+def reproduction() -> str:
+    ran = [group for path in sorted(RESULTS.glob("*/results.json")) for group in groups_of(path.parent.name)]
+    found = {(group.protocol, group.benchmark, group.strategy): group for group in ran}
+    rows = [["Stream", "Method", "Protocol", "Published", "Ours", "Seeds", "Verdict"]]
+    commands = ["Command"]
+    for protocol, streams in read_config(ROOT / "benchmarks" / "published.yaml").items():
+        for stream, figures in streams.items():
+            for method, published in figures.items():
+                group = found.get((protocol, stream, method))
+                values = group.values("acc") if group else []
+                close = values and 100 * fmean(values) >= published - REPRODUCES_WITHIN
+                verdict = "reproduces" if close else "falls short" if values else "not run"
+                ours = tables.mean_and_deviation(values, 100, 2)
+                rows.append([stream, method, protocol, f"{published:.2f}", ours, str(len(values)), verdict])
+                commands.append(
+                    f"`avalanche-ext compare --benchmark {stream} --protocol {protocol} --strategies {method}`"
+                )
+    commands.insert(1, "---")
+    return "".join(
+        f"{line} {cell} |\n" for line, cell in zip(tables.markdown(rows).splitlines(), commands, strict=True)
+    )
+
+
+def mixed_by_kind() -> str:
+    """A separate network passes 85% on each permuted MNIST task and on no FEMNIST shard, which tells them apart."""
+    groups = groups_of("mixed")
+    separate = next(group for group in groups if group.strategy == "one").finished
+    rows = [["Strategy", "ACC % on FEMNIST tasks", "ACC % on permuted MNIST tasks"]]
+    for group in groups:
+        means: dict[bool, list[float]] = {False: [], True: []}
+        for seed, run in group.finished.items():
+            last, reference = run["accuracy_matrix"][-1], separate[seed]["accuracy_matrix"][-1]
+            for permuted, values in means.items():
+                chosen = [value for value, one in zip(last, reference, strict=True) if (one > 0.85) == permuted]
+                assert len(chosen) == 10
+                values.append(fmean(chosen))
+        rows.append([group.strategy, *(tables.mean_and_deviation(values, 100, 2) for values in means.values())])
+    return tables.markdown(rows)
+
+
+SPECIAL = {"reproduction": reproduction, "mixed-by-kind": mixed_by_kind}
+
+
+def filled(text: str) -> str:
+    def fill(block: re.Match[str]) -> str:
+        start, kind, name, end = block.groups()
+        if name in SPECIAL:
+            return start + SPECIAL[name]() + end
+        return start + (measurement(name) if name.endswith(".json") else comparison(name, kind == "short")) + end
+
+    return BLOCK.sub(fill, text)
+
+
+if __name__ == "__main__":
+    for page in pages():
+        write_text(page, filled(page.read_text(encoding="utf-8")))

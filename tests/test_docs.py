@@ -1,0 +1,85 @@
+"""The manual's tables match the result files, and its code and the examples run."""
+
+import json
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+from avalanche_ext.core import layers
+from avalanche_ext.experiments import cli
+from avalanche_ext.experiments.planning import plan_runs
+from avalanche_ext.experiments.settings import Job
+from benchmarks import write_docs
+from tests.test_own_data import archive, write_images
+from tests.test_paper_streams import save_archive
+
+ROOT = Path(__file__).parents[1]
+each_page = pytest.mark.parametrize("page", write_docs.pages(), ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@each_page
+def test_tables_match_the_result_files_and_links_lead_somewhere(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == write_docs.filled(text), "Run: python benchmarks/write_docs.py"
+    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("page", [p for p in write_docs.pages() if blocks(p, "python")], ids=lambda page: page.name)
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(layers, "_RULES", dict(layers._RULES))
+    write_images(tmp_path / "photos", list("abcd"))
+    archive(tmp_path / "data.npz")
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    assert runpy.run_path("page.py")["benchmark"].train_stream
+
+
+@each_page
+def test_commands_are_accepted(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for block in blocks(page, "yaml"):
+        (tmp_path / "job.yaml").write_text(block)
+    text = page.read_text(encoding="utf-8").replace("\\\n", " ")
+    for command in re.findall(r"avalanche-ext ((?:compare|report) [^`\n]+)", text):
+        arguments = cli._parser().parse_args(shlex.split(command, comments=True))
+        if arguments.command == "compare":
+            Path(arguments.data or ".").mkdir(exist_ok=True)
+            assert plan_runs(cli.read_job(arguments))
+
+
+@pytest.mark.parametrize("path", sorted(write_docs.RESULTS.glob("*/tuning.json")), ids=lambda path: path.parent.name)
+def test_the_quick_protocol_holds_the_tuned_settings(path):
+    for run in json.loads(path.with_name("results.json").read_text())["runs"]:
+        (planned,) = plan_runs(Job(benchmark=run["benchmark"], strategies=[run["strategy"]]))
+        for key in ("optimizer", "lr", "momentum", "options"):
+            assert getattr(planned, key) == run["settings"][key]
+
+
+def run_example(name, arguments, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(str(ROOT / "examples" / name))
+    return re.findall(r"drift (\S+)", capsys.readouterr().out)
+
+
+def test_the_resnet_example(tmp_path, monkeypatch, capsys):
+    save_archive(tmp_path / "cifar100.npz", 100, (32, 32, 3))
+    arguments = ["--data", tmp_path, "--tasks", 2, "--samples", 4, "--untrained"]
+    assert run_example("pretrained_resnet.py", arguments, monkeypatch, capsys) == ["0"] * 4
+
+
+def test_the_text_example(tmp_path, monkeypatch, capsys):
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
+    assert run_example("pretrained_text.py", ["--model", tmp_path], monkeypatch, capsys) == ["0"] * 3
