@@ -79,9 +79,9 @@ def _run(job: Job, protocol: str, label: str, strategy: str, chosen: dict[str, A
         listed = [name for name in sections if name in catalog.BENCHMARKS]
         raise InputError(f"{protocol} has no settings for {job.benchmark}, only for {', '.join(listed)}. Use quick.")
     values: dict[str, Any] = {}
-    for section in (sections.get("all", {}), sections.get(job.benchmark, {})):
-        values |= {key: value for key, value in section.items() if key != "strategies"}
-        values |= section.get("strategies", {}).get(strategy, {})
+    general = [sections.get("all", {}), sections.get(job.benchmark, {})]
+    for section in general + [part.get("strategies", {}).get(strategy, {}) for part in general]:
+        values |= section
     values = {
         key: value for key, value in values.items() if key in Training.model_fields or _takes_option(strategy, key)
     }
