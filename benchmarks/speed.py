@@ -1,6 +1,6 @@
 """Training and evaluation time against Avalanche's Naive and against a plain PyTorch loop.
 
-Every contender learns the same three tasks, then times the fourth. Rounds are interleaved, and a ratio is taken
+Every contender learns the same earlier tasks, then times the last. Rounds are interleaved, and a ratio is taken
 within its round. Run it on an idle machine.
 """
 
@@ -52,8 +52,7 @@ class EpochTimer(SupervisedPlugin):
         self.started = now()
 
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
-        self.ended = now()
-        self.seconds += self.ended - self.started
+        self.seconds += now() - self.started
 
 
 def now() -> float:
@@ -211,7 +210,7 @@ def main() -> None:
         return as_tensors(streams.pmnist(arguments.data, 4), samples)
 
     def cifar() -> Any:
-        return as_tensors(streams.cifar100(arguments.data, 4), 640)
+        return as_tensors(streams.cifar100(arguments.data, 3), 1024)
 
     measurements = {
         "mlp": lambda: (
@@ -219,7 +218,7 @@ def main() -> None:
             + time_training("MLP", mlp, mnist(10_000), 64, 6, list(KINDS), **timing)
         ),
         "alexnet": lambda: time_training(
-            "AlexNet", alexnet, cifar(), 64, 2, ["STIL", "STILPlus", "WSN", "OSN"], **timing
+            "AlexNet", alexnet, cifar(), 64, 1, ["STIL", "STILPlus", "WSN", "OSN"], **timing
         ),
         "evaluation": lambda: (
             time_evaluation("MLP", mlp, mnist(10_000), **timing)

@@ -96,6 +96,16 @@ def test_masks_prune_a_model_declared_not_pretrained(kind, pretrained):
     assert (strategy.export(0)[2].weight == 0).float().mean() >= 0.75
 
 
+@pytest.mark.parametrize("kind", ALL)
+def test_a_layer_frozen_after_the_first_task_keeps_what_it_learnt(kind):
+    first, second = blob_stream((0, 1))
+    model = nn.Sequential(nn.Linear(12, 200), nn.ReLU(), nn.Linear(200, 16), nn.ReLU(), nn.Linear(16, 3))
+    strategy = trained(kind, [first], model, **({"shared_fraction": 0} if kind is OSN else {}))
+    model[0].requires_grad_(False)
+    strategy.train(second)
+    assert torch.equal(strategy.export(1)[0].weight, strategy.export(0)[0].weight)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("kind", ALL)
 def test_other_float_types(kind, dtype):

@@ -76,6 +76,7 @@ def test_help_and_argument_errors_import_nothing_heavy(arguments):
         ("--seed 1", "Did you mean '--seeds'?"),
         ("--seeds one", "seeds cannot be 'one'"),
         ("--set densty=0.3", "Did you mean 'density'?"),
+        ("--set backward_transfer=flase", "must be a number, true, false"),
         ("--set lr=-1", "lr cannot be -1"),
         ("--set density=30", "density must be in (0, 1]"),
         ("--strategies ewc@rho=1", "Unknown setting for ewc"),
@@ -208,6 +209,11 @@ def test_protocols_hold_only_known_names(protocol):
         for strategy, values in section.get("strategies", {}).items():
             assert set(values) <= {*Training.model_fields, *catalog.STRATEGIES[strategy].options.split()}
         assert benchmark == "all" or plan_runs(Job(benchmark=benchmark, protocol=protocol))
+
+
+def test_quoted_numbers_and_flags_mean_themselves():
+    (run,) = plan_runs(Job(strategies=["stil+"], set={"task_bytes": "9000", "blend": "false", "lr": "1e-2"}))
+    assert (run.options["task_bytes"], run.options["blend"], run.lr) == (9000, False, 0.01)
 
 
 def test_paper_picks_each_methods_own_protocol():

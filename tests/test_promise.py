@@ -94,7 +94,6 @@ PROTECTIONS = {
     ),
     "own mask": (WSN, TaskMemory, "mask", lambda self, task, name: self.used(name)),
     "frozen weights": (WSN, MaskedWeight, "partition", lambda *_: None),
-    "undone steps": (WSN, MaskedWeight, "hold", lambda *_: None),
     "own weights": (OSNPlus, *_view_without(lambda name: name.endswith("0.weight"))),
     "unpadded logits": (STILPlus, Heads, "call", lambda self, x, task: self.model(x, torch.full((len(x),), task))),
 }

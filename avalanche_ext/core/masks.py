@@ -35,8 +35,9 @@ class MaskedWeight:
         self.weight, self.base, self.density = weight, base, density
         self.dense = torch.empty_like(weight).copy_(dense)
         self.null_space: NullSpace | None = None
-        self._trainable = torch.ones_like(self.dense)
-        self._shared = torch.zeros((), device=weight.device)
+        # Bytes, not bools, which multiply slowly, and not floats, which would take two more copies of the model.
+        self._trainable = torch.ones_like(self.dense, dtype=torch.uint8)
+        self._shared = torch.zeros_like(self._trainable)
         self._pull = torch.zeros_like(self.dense)
         # Scores on the scale of a freshly initialised weight, ordered so that `start` is the first mask.
         self.scores = torch.rand_like(self.dense, dtype=torch.float32)
@@ -49,7 +50,7 @@ class MaskedWeight:
     def partition(self, used: Tensor, shared: Tensor) -> None:
         """Freeze the weights that earlier tasks use, except the `shared` ones among them."""
         self._trainable.copy_(~used | shared)
-        self._shared = torch.empty_like(self.dense).copy_(shared)
+        self._shared.copy_(shared)
         self._show(self.mask)
 
     def note_gradient(self) -> None:
@@ -62,18 +63,18 @@ class MaskedWeight:
 
     def absorb(self) -> None:
         """Move the steps since the last call into `dense`: ΔW = step ⊙ (1 - M) + (step ⊙ M ⊙ m) P."""
-        step = self.weight.detach() - self._shown
+        step = (self.weight.detach() - self.dense).mul_(self._moving)
         if self.null_space is not None:
             shared_step = step * self._shared
             step.sub_(shared_step).add_(self.null_space.project(shared_step))
         self.dense += step
 
     def set_score_gradient(self) -> None:
-        self.scores.grad = (self._pull * (self.dense if self.base is None else self.dense - self.base)).float()
-        self._pull.zero_()
+        self.scores.grad = self._pull.mul_(self.dense if self.base is None else self.dense - self.base).float()
 
     def remask(self, exact: bool) -> None:
         """Take the top-c scores. While they still move, a threshold from a sample spares the selection."""
+        self._pull.zero_()
         self.scores.abs_()
         if exact or self.scores.numel() <= THRESHOLD_FROM or self.density == 1:
             self._show(top_share(self.scores, self.density))
@@ -97,6 +98,6 @@ class MaskedWeight:
     def _show(self, mask: Tensor) -> None:
         self.mask = mask if mask.dtype == self.dense.dtype else torch.empty_like(self.dense).copy_(mask)
         self._moving = self.mask * self._trainable
-        self._shown = through_mask(self.dense, self.mask, self.base)
-        self._still = torch.addcmul(self._shown, self._shown, self._moving, value=-1)
-        self.weight.copy_(self._shown)
+        shown = through_mask(self.dense, self.mask, self.base)
+        self.weight.copy_(shown)
+        self._still = shown.addcmul_(shown, self._moving, value=-1)

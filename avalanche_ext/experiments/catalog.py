@@ -34,6 +34,7 @@ STRATEGIES = {
     "lwf": Entry(f"{_BASELINES}.LwF", "alpha temperature", {"alpha": 1.0, "temperature": 2.0}),
     "gem": Entry(f"{_BASELINES}.GEM", "patterns_per_exp memory_strength", {"patterns_per_exp": 200}),
 }
+TEXT_OPTIONS = ("similarity_rule", "mode")
 DEFAULT_STRATEGIES = ["stil", "osn", "stil+", "osn+", "one", "naive", "ewc", "lwf", "gem"]
 
 _STREAMS = "avalanche_ext.streams"

@@ -1,6 +1,7 @@
 """`avalanche-ext compare` and `avalanche-ext report`. Heavy imports wait until the arguments are known to be good."""
 
 import argparse
+import io
 import shlex
 import sys
 from collections.abc import Sequence
@@ -80,6 +81,8 @@ def _run(argv: list[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 1 if a run failed, and 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks ± must not cost the table.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     except InputError as error:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from avalanche_ext.errors import InputError, unknown
+from avalanche_ext.errors import InputError, require, unknown
 from avalanche_ext.experiments import catalog
 from avalanche_ext.experiments.config_files import parse_value, read_config
 from avalanche_ext.experiments.settings import Job, Run, Shared, Training
@@ -91,9 +91,18 @@ def _run(job: Job, protocol: str, label: str, strategy: str, chosen: dict[str, A
     values |= chosen
     fixed = catalog.STRATEGIES[strategy].fixed if strategy in catalog.STRATEGIES else {}
     options = {**fixed, **{key: value for key, value in values.items() if key not in Training.model_fields}}
+    if strategy in catalog.STRATEGIES:
+        options = {key: _typed(key, value) for key, value in options.items()}
     training = {key: value for key, value in values.items() if key in Training.model_fields}
     shared = job.model_dump(include=set(Shared.model_fields)) | {"protocol": protocol}
     return Run.checked({**shared, **training, "label": label, "strategy": strategy, "options": options, "seed": seed})
+
+
+def _typed(key: str, value: Any) -> Any:
+    """Text would pass for true, so a quoted number or flag is read, and any other text refused."""
+    value = parse_value(value) if isinstance(value, str) else value
+    require(key in catalog.TEXT_OPTIONS or not isinstance(value, str), key, value, "a number, true, false or none")
+    return value
 
 
 def _parse_variant(text: str) -> tuple[str, dict[str, Any]]:

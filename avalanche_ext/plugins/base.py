@@ -42,6 +42,10 @@ class Task:
     passenger: Tensor | None = None  # inputs that ride along in the next forward pass
     passenger_logits: Tensor | None = None
 
+    @property
+    def frozen(self) -> set[str]:
+        return self.slots.parameters.keys() - self.trained
+
     def names(self, *kinds: Policy | Role) -> list[str]:
         return [name for name in self.policies if self.policies[name] in kinds or self.roles[name] in kinds]
 

@@ -37,7 +37,12 @@ class BeginTask(MethodPlugin):
         for name in task.slots:
             task.roles[name], task.policies[name] = strategy.role_and_policy(name)
         self._load_start(strategy)
-        self._witness = HiddenStateWitness(task.slots, forward, x, task.slots.snapshot()) if memory.tasks else None
+        if memory.tasks:
+            stored = memory.view(memory.tasks[-1])
+            values = {
+                name: stored[name] if name in stored else task.slots[name].detach().clone() for name in task.slots
+            }
+            self._witness = HiddenStateWitness(task.slots, forward, x, values)
 
     def _load_start(self, strategy: Strategy) -> None:
         task, memory = strategy.task, strategy.memory
@@ -75,7 +80,8 @@ class BeginTask(MethodPlugin):
 
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         strategy.task.slots.assign(self._held)
-        strategy.model.train()
+        if strategy.task.continues:
+            strategy.model.train()
         strategy.require_finite(*strategy.task.slots.parameters.values())
         for problem in self._witness.problems() if self._witness else ():
             warnings.warn(f"Finished tasks may have changed: {problem}", stacklevel=2)

@@ -91,23 +91,26 @@ class BestStart(MethodPlugin):
         def loss() -> float:
             return float(strategy._criterion(held_out_logits(strategy, task.label, {}, x, y), y))
 
-        fresh_loss, fresh = loss(), task.slots.snapshot()
+        fresh_loss, fresh, parents = loss(), task.slots.snapshot(), dict(task.parents)
         inherit(strategy, parent, list(task.policies))
         if loss() < fresh_loss:
             return True
         task.slots.assign(fresh)
-        task.parents.clear()
+        task.parents = parents
         return False
 
 
 def start_afresh(strategy: Strategy) -> None:
-    task = strategy.task
-    task.slots.assign({n: v for n, v in body(strategy, strategy.memory.state["origin"]).items() if n in task.slots})
+    """A parameter that the user has frozen cannot be learnt again, so it stays as the last task left it."""
+    task, origin = strategy.task, body(strategy, strategy.memory.state["origin"])
+    task.parents = dict.fromkeys(task.frozen, strategy.memory.tasks[-1])
+    task.slots.assign({name: value for name, value in origin.items() if name not in task.parents})
 
 
 def inherit(strategy: Strategy, parent: int, names: list[str]) -> None:
     task, values = strategy.task, strategy.memory.view(parent)
-    names = [name for name in names if name in values and task.roles[name] != Role.CLASSES]
+    inheritable = values.keys() - task.frozen - set(task.names(Role.CLASSES))
+    names = [name for name in names if name in inheritable]
     task.slots.assign({name: values[name] for name in names})
     task.parents.update(dict.fromkeys(names, parent))
 

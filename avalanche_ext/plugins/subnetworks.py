@@ -76,7 +76,9 @@ class Subnetworks(MethodPlugin):
         task, memory = strategy.task, strategy.memory
         origin = memory.state["origin"][name]
         if task.policies[name] == Policy.MASKED:
-            start = memory.mask(task.label, name) if task.returning else None
+            # A weight frozen since the first task gets no gradient to learn a mask from, so it keeps the last one.
+            source = [task.label] if task.returning else [] if name in task.trained else memory.tasks[-1:]
+            start = memory.mask(source[0], name) if source else None
             return memory.state["shared"].get(name, origin), start, memory.used(name, except_by=task.label)
         if name not in task.parents:
             return origin, None, torch.zeros_like(origin, dtype=torch.bool)
