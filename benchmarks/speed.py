@@ -75,7 +75,7 @@ def as_tensors(benchmark: Any, samples: int) -> tuple[Any, list[Any]]:
     return nc_benchmark(data, data, len(data), True, **options), tasks
 
 
-def make(name: str, model: nn.Module, optimizer: str, batch: int, device: str) -> Any:
+def make(name: str, model: nn.Module, optimizer: str, batch: int, device: str, **options: Any) -> Any:
     return KINDS[name](
         model=model,
         optimizer=OPTIMIZERS[optimizer](model.parameters()),
@@ -84,6 +84,7 @@ def make(name: str, model: nn.Module, optimizer: str, batch: int, device: str) -
         plugins=[EpochTimer()],
         evaluator=None,
         device=device,
+        **options,
     )
 
 

@@ -1,7 +1,7 @@
 """Fill the docs' tables from the committed result files.
 
-A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, or one
-of SPECIAL. With `<!-- short: NAME -->`, it has fewer columns and no command.
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, or
+`reproduction`. With `<!-- short: NAME -->`, it has fewer columns and no command.
 """
 
 import json
@@ -74,31 +74,11 @@ def reproduction() -> str:
     )
 
 
-def mixed_by_kind() -> str:
-    """A separate network passes 85% on each permuted MNIST task and on no FEMNIST shard, which tells them apart."""
-    groups = groups_of("mixed")
-    separate = next(group for group in groups if group.strategy == "one").finished
-    rows = [["Strategy", "ACC % on FEMNIST tasks", "ACC % on permuted MNIST tasks"]]
-    for group in groups:
-        means: dict[bool, list[float]] = {False: [], True: []}
-        for seed, run in group.finished.items():
-            last, reference = run["accuracy_matrix"][-1], separate[seed]["accuracy_matrix"][-1]
-            for permuted, values in means.items():
-                chosen = [value for value, one in zip(last, reference, strict=True) if (one > 0.85) == permuted]
-                assert len(chosen) == 10
-                values.append(fmean(chosen))
-        rows.append([group.strategy, *(tables.mean_and_deviation(values, 100, 2) for values in means.values())])
-    return tables.markdown(rows)
-
-
-SPECIAL = {"reproduction": reproduction, "mixed-by-kind": mixed_by_kind}
-
-
 def filled(text: str) -> str:
     def fill(block: re.Match[str]) -> str:
         start, kind, name, end = block.groups()
-        if name in SPECIAL:
-            return start + SPECIAL[name]() + end
+        if name == "reproduction":
+            return start + reproduction() + end
         return start + (measurement(name) if name.endswith(".json") else comparison(name, kind == "short")) + end
 
     return BLOCK.sub(fill, text)

@@ -1,13 +1,68 @@
-# Our own short schedules, not the papers'.
+# Our own short schedules, not the papers'. Settings under `strategies` won on validation data: see tuning.json in
+# each folder of benchmarks/results. Anything else takes the untuned settings of `all`.
 all:
   optimizer: adam
   lr: 1e-3
   batch_size: 64
   schedule: cosine
 
-permuted-digits: {model: mlp, epochs: 10, batch_size: 32}
-pmnist: {model: mlp, epochs: 3}
-femnist10: {model: mlp, epochs: 30, backward_transfer: true}
+permuted-digits:
+  model: mlp
+  epochs: 10
+  batch_size: 32
+  strategies:
+    ewc: {optimizer: sgd, lr: 0.01, momentum: 0.9, ewc_lambda: 10}
+    gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
+    lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
+    naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
+    one: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+    osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
+    osn+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+    stil: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
+    stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+
+pmnist:
+  model: mlp
+  epochs: 3
+  strategies:
+    ewc: {lr: 0.001, ewc_lambda: 100}
+    gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
+    gpm: {lr: 0.001, energy: 0.99}
+    lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
+    naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
+    one: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+    one-warm: {lr: 0.003}
+    osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
+    osn+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+    stil: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
+    stil+: {lr: 0.003}
+    wsn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
+
+femnist10:
+  model: mlp
+  epochs: 30
+  backward_transfer: true
+  strategies:
+    gpm: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
+    joint: {lr: 0.001}
+    one: {lr: 0.001}
+    one-warm: {lr: 0.001}
+    osn: {lr: 0.003, density: 0.3}
+    osn+: {lr: 0.003}
+    stil: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
+    stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+    wsn: {lr: 0.003, density: 0.3}
+
+cifar100:
+  model: alexnet
+  width: 0.5
+  epochs: 12
+  strategies:
+    one: {lr: 0.003}
+    one-warm: {lr: 0.003}
+    stil+: {lr: 0.003}
+
 mixed: {model: mlp, epochs: 30, backward_transfer: true}
-cifar100: {model: alexnet, width: 0.5, epochs: 12}
+cifar100-50: {model: alexnet, width: 0.5, epochs: 12}
+cifar100-superclass: {model: lenet5, epochs: 12}
 folder: {batch_size: 32}
