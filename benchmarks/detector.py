@@ -45,9 +45,9 @@ def scored_pairs(source: Images, kind: str, noise: float, scale: float, seed: in
     torch.manual_seed(seed)
     network = models.mlp((1, 28, 28), 62)
     model = models.MultiHead(network[:-1], 100, 62)
-    strategy = STIL(
-        model=model, optimizer=torch.optim.Adam(model.parameters()), train_mb_size=32, train_epochs=3, evaluator=None
-    )
+    # With no threshold, the detector measures every pair in both models.
+    options = {"similarity_threshold": math.inf, "transfer_head": False, "train_mb_size": 32, "train_epochs": 3}
+    strategy = STIL(model=model, optimizer=torch.optim.Adam(model.parameters()), evaluator=None, **options)
     detector = next(plugin for plugin in strategy.method_plugins if isinstance(plugin, SimilarTasks))
     measured, measure = [], detector.distances
     detector.distances = lambda *arguments: measured.append(measure(*arguments)) or measured[-1]

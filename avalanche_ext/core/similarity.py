@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 MIN_SAMPLES = 4
+# In few dimensions the halves of a sample lie so close that a ratio to their distance would be mostly noise.
+MIN_WITHIN_SHARE = 0.3
 
 
 def wasserstein(a: Tensor, b: Tensor) -> float:
@@ -28,8 +30,10 @@ def calibrated_distance(a: Tensor, b: Tensor) -> float:
     a1, a2, b1, b2 = a[:half], a[half : 2 * half], b[:half], b[half : 2 * half]
     between = wasserstein(a1, b1) + wasserstein(a2, b2)
     within = wasserstein(a1, a2) + wasserstein(b1, b2)
+    unmatched = 2 * float(a.var(0).sum() + b.var(0).sum())  # what `within` would be if rows were paired at random
+    unit = max(within, MIN_WITHIN_SHARE * unmatched)
     # Constant features, as after dead units, are no evidence of similarity.
-    return between / within - 1 if within > 0 else math.inf
+    return (between - within) / unit if within > 0 else math.inf
 
 
 def printed_rule(original: Sequence[float], learning: Sequence[float], threshold: float) -> list[bool]:

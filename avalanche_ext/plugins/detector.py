@@ -44,8 +44,14 @@ class SimilarTasks(MethodPlugin):
 
     def _detect(self, strategy: Strategy, layers: list[str], name: int, earlier: list[int]) -> dict[str, list[int]]:
         """By layer, the similar tasks, nearest first."""
-        original = self.distances(strategy, strategy.memory.state["origin"], layers, name, earlier)
-        learning = self.distances(strategy, {}, layers, name, earlier)
+        original = self.distances(
+            strategy, strategy.memory.state["origin"], layers, name, dict.fromkeys(earlier, layers)
+        )
+        undecided = {
+            other: [layer for layer in layers if self.rule == "printed" or original[layer][index] < self.threshold]
+            for index, other in enumerate(earlier)
+        }
+        learning = self.distances(strategy, {}, layers, name, undecided)
         found = {}
         for layer in layers:
             if self.rule == "printed":
@@ -57,16 +63,18 @@ class SimilarTasks(MethodPlugin):
         return found
 
     def distances(
-        self, strategy: Strategy, values: Values, layers: list[str], name: int, earlier: list[int]
+        self, strategy: Strategy, values: Values, layers: list[str], name: int, wanted: dict[int, list[str]]
     ) -> dict[str, list[float]]:
-        """By layer, the distance from task `name` to each earlier one, in the model with `values`."""
+        """By layer, the distance from task `name` to each earlier one, in the model with `values`. It is infinite at
+        the layers that are not `wanted` of that task.
+        """
         measure = wasserstein if self.rule == "printed" else calibrated_distance
         samples: dict[int, Tensor] = self.state["samples"]
         distances: dict[str, list[float]] = {layer: [] for layer in layers}
         with strategy.showing(strategy.task.label, body(strategy, values)) as forward:
             new = layer_features(strategy.task.slots, layers, forward, samples[name])
-            for other in earlier:
-                old = layer_features(strategy.task.slots, layers, forward, samples[other])
+            for other, at in wanted.items():
+                old = layer_features(strategy.task.slots, at, forward, samples[other]) if at else {}
                 for layer in layers:
                     comparable = layer in new and layer in old
                     distances[layer].append(measure(new[layer], old[layer]) if comparable else float("inf"))
