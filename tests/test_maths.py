@@ -98,18 +98,25 @@ def test_patches_reproduce_the_convolution(seed, axes, stride, dilation, groups,
     )
 
 
-@pytest.mark.parametrize("batch", [3, 20])
-def test_projecting_inputs_or_the_gradient_gives_the_same_step(batch):
-    layer, basis, x = nn.Linear(10, 6), orthonormal(10, 4), torch.randn(batch, 10, requires_grad=True)
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+def test_the_calibrated_distance_is_steady_in_few_dimensions(dimensions):
+    pairs = torch.randn(60, 2, 300, dimensions)
+    assert sum(calibrated_distance(a, b) < 0.1 for a, b in pairs) >= 0.95 * len(pairs)
+    assert min(calibrated_distance(a, b + 1) for a, b in pairs[:10]) > 0.1
+
+
+@pytest.mark.parametrize("batch", [3, 120])
+@pytest.mark.parametrize(("width", "rank"), [(10, 4), (10, 8), (400, 190), (400, 210)])
+def test_projecting_inputs_or_the_gradient_gives_the_same_step(batch, width, rank):
+    layer, basis, x = nn.Linear(width, 100), orthonormal(width, rank), torch.randn(batch, width, requires_grad=True)
     plain = torch.autograd.grad(layer(x).square().sum(), [layer.weight, layer.bias, x])
     projected = ProjectedWeight(layer.weight, NullSpace(basis[None]), layer)
     projected.armed = True
     layer(x).square().sum().backward()
     projected.project_gradient()
     projected.release()
-    torch.testing.assert_close(
-        [layer.weight.grad, layer.bias.grad, x.grad], [plain[0] - plain[0] @ basis @ basis.T, *plain[1:]]
-    )
+    expected = [plain[0] - plain[0] @ basis @ basis.T, *plain[1:]]
+    torch.testing.assert_close([layer.weight.grad, layer.bias.grad, x.grad], expected, atol=1e-3, rtol=1e-4)
     assert "forward" not in vars(layer)
 
 

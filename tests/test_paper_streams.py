@@ -168,3 +168,12 @@ def test_dropout_drops_its_share_and_keeps_the_mean(layout):
 def test_pooling_in_evaluation_is_the_expectation_of_pooling_in_training():
     layer, x = DroppedMaxPool(0.5), torch.randn(1, 2, 5, 5)
     torch.testing.assert_close(layer(x.repeat(40_000, 1, 1, 1)).mean(0), layer.eval()(x)[0], atol=0.05, rtol=0)
+
+
+def test_pooling_in_training_has_the_gradient_of_relu_dropout_and_pooling():
+    x, results = torch.randn(4, 3, 7, 7, requires_grad=True), []
+    for layer in (DroppedMaxPool(0.5), torch.nn.Sequential(torch.nn.ReLU(), Dropout(0.5), torch.nn.MaxPool2d(2))):
+        torch.manual_seed(0)
+        output = layer(x)
+        results.append([output, *torch.autograd.grad(output.exp().sum(), x)])
+    torch.testing.assert_close(*results)

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from avalanche_ext.core.subspace import NullSpace
 
+# Below this many multiplications, projecting the whole gradient costs less than a backward pass through Python.
+MIN_WORK_FOR_INPUTS = 2_000_000
+
 
 class ProjectedWeight:
     """The gradient is projected so that the optimizer sees only free directions. The distance really travelled
@@ -19,7 +22,8 @@ class ProjectedWeight:
         self.armed = False
         self._start = weight.detach().clone()
         self._projected_through_inputs = False
-        self._linear = layer if type(layer) is nn.Linear and "forward" not in vars(layer) else None
+        is_large = weight.numel() * null_space.vectors >= MIN_WORK_FOR_INPUTS
+        self._linear = layer if is_large and type(layer) is nn.Linear and "forward" not in vars(layer) else None
         if self._linear is not None:
             vars(self._linear)["forward"] = self._forward
 
@@ -29,7 +33,7 @@ class ProjectedWeight:
 
     def project_gradient(self) -> None:
         if not self._projected_through_inputs and self.weight.grad is not None:
-            self.weight.grad.copy_(self.null_space.project(self.weight.grad))
+            self.null_space.project_in_place(self.weight.grad)
         self.armed = self._projected_through_inputs = False
 
     @torch.no_grad()

@@ -11,7 +11,8 @@ from torch import Tensor
 def ascend(weights: Sequence[Tensor], gradients: Sequence[Tensor], radius: float) -> list[Tensor]:
     """Step `weights` up the gradient by `radius` in all, and return their old values."""
     before = [weight.clone() for weight in weights]
-    scale = radius / torch.nn.utils.get_total_norm(gradients).clamp(min=1e-12)
+    flat = [gradient.flatten().float() for gradient in gradients]  # On a CPU, `dot` is many times faster than `norm`.
+    scale = radius * torch.stack([part.dot(part) for part in flat]).sum().clamp(min=1e-24).rsqrt()
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.addcmul_(gradient, scale)
     return before
@@ -30,4 +31,4 @@ class MixedBatch(NamedTuple):
 
 def mix(x: Tensor, y: Tensor, gamma: float) -> MixedBatch:
     partner = torch.randperm(len(x), device=x.device)
-    return MixedBatch(torch.lerp(x[partner], x, gamma), y, y[partner], gamma)
+    return MixedBatch(x.index_select(0, partner).lerp_(x, gamma), y, y.index_select(0, partner), gamma)

@@ -103,7 +103,9 @@ class NullSpace:
         self._is_complement = 2 * rank > self.width and self.width <= MAX_DENSE_WIDTH
         vectors = _complement(basis) if self._is_complement else basis
         self._lead = () if self.groups == 1 else (self.groups,)
-        self._dtype = vectors.dtype
+        self.vectors, self._dtype = vectors.shape[-1], vectors.dtype
+        is_small = self.groups == 1 and vectors.numel() < MIN_PACKED
+        self._small = (vectors[0].contiguous(), vectors[0].T.contiguous()) if is_small else None
         self._into, self._back = _multiplier(vectors), _multiplier(vectors.mT)
 
     def project(self, matrix: Tensor) -> Tensor:
@@ -111,6 +113,14 @@ class NullSpace:
         rows = matrix.reshape(*self._lead, -1, self.width).to(self._dtype)
         inside = self._back(self._into(rows))
         return (inside if self._is_complement else rows - inside).reshape(matrix.shape).to(matrix.dtype)
+
+    def project_in_place(self, matrix: Tensor) -> None:
+        if self._small is None or matrix.dim() != 2 or matrix.dtype != self._dtype:
+            matrix.copy_(self.project(matrix))
+        elif self._is_complement:
+            torch.mm(matrix @ self._small[0], self._small[1], out=matrix)
+        else:
+            matrix.addmm_(matrix @ self._small[0], self._small[1], alpha=-1)
 
 
 def _complement(basis: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ have no biases before the head.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -94,14 +95,30 @@ class Dropout(nn.Dropout):
     """Draws 16 random bits per value. On a CPU, torch's own dropout takes a third of AlexNet's step."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training:
-            return input
-        dense = input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last)
-        if not input.is_cpu or not dense or self.p == 1:
+        if not self.training or self.p == 1:
             return super().forward(input)
-        bits = torch.empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-        kept = bits.ge_(round(self.p * 2**16) - 2**15).as_strided(input.shape, input.stride())
-        return input * kept.to(input.dtype).mul_(1 / (1 - self.p))
+        return input * _survivors(input, self.p).mul_(1 / (1 - self.p))
+
+
+def _survivors(x: Tensor, p: float) -> Tensor:
+    """Ones and, with probability `p`, zeros, laid out as `x`."""
+    kept = torch.empty_like(x)
+    if not x.is_cpu:
+        return kept.bernoulli_(1 - p)
+    bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+    return kept.copy_(bits.ge_(round(p * 2**16) - 2**15).as_strided(kept.shape, kept.stride()))
+
+
+class _DropBeforeRelu(torch.autograd.Function):
+    """A later ReLU gives dropped values no gradient, so the mask need not be kept or applied again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, p: float) -> Tensor:
+        return _survivors(x, p).mul_(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0], None
 
 
 class DroppedMaxPool(nn.Module):
@@ -113,17 +130,17 @@ class DroppedMaxPool(nn.Module):
 
     def __init__(self, p: float) -> None:
         super().__init__()
-        self.dropout = Dropout(p)
+        self.p = p
 
     def forward(self, x: Tensor) -> Tensor:
+        p = self.p
         if self.training:
-            return nn.functional.max_pool2d(self.dropout(x), 2).relu()
+            return nn.functional.max_pool2d(_DropBeforeRelu.apply(x, p), 2).relu() / (1 - p)
         x = x.relu()
         a, b, c, d = x[..., :-1:2, :-1:2], x[..., :-1:2, 1::2], x[..., 1::2, :-1:2], x[..., 1::2, 1::2]
         a, b, c, d = a.maximum(b), a.minimum(b), c.maximum(d), c.minimum(d)
         a, c, b, d = a.maximum(c), a.minimum(c), b.maximum(d), b.minimum(d)
         # The k-th largest value wins if the k - 1 above it are dropped; its own survival cancels its scaling.
-        p = self.dropout.p
         return a.add(b.maximum(c), alpha=p).add(b.minimum(c), alpha=p**2).add(d, alpha=p**3)
 
 
