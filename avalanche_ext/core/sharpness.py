@@ -11,8 +11,7 @@ from torch import Tensor
 def ascend(weights: Sequence[Tensor], gradients: Sequence[Tensor], radius: float) -> list[Tensor]:
     """Step `weights` up the gradient by `radius` in all, and return their old values."""
     before = [weight.clone() for weight in weights]
-    flat = [gradient.flatten().float() for gradient in gradients]  # On a CPU, `dot` is many times faster than `norm`.
-    scale = radius * torch.stack([part.dot(part) for part in flat]).sum().clamp(min=1e-24).rsqrt()
+    scale = radius / torch.nn.utils.get_total_norm(gradients).clamp(min=1e-12)
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.addcmul_(gradient, scale)
     return before
