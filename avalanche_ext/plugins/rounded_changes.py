@@ -56,7 +56,7 @@ class RoundedChanges(MethodPlugin):
 
     @torch.no_grad()
     def after_update(self, strategy: Strategy, **kwargs: Any) -> None:
-        if strategy.clock.train_exp_iterations + 1 < self._round_from or not ROUNDED_SHARE:
+        if strategy.clock.train_exp_iterations + 1 < self._round_from:
             return
         slots = strategy.task.slots
         if not self._steps:

@@ -61,8 +61,17 @@ cifar100:
     one: {lr: 0.003}
     one-warm: {lr: 0.003}
     stil+: {lr: 0.003}
+    wsn: {lr: 0.001, density: 0.5}
 
-mixed: {model: mlp, epochs: 30, backward_transfer: true}
+mixed:
+  model: mlp
+  epochs: 30
+  backward_transfer: true
+  strategies:
+    one: {lr: 0.003}
+    one-warm: {lr: 0.003}
+    stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+
 cifar100-50: {model: alexnet, width: 0.5, epochs: 12}
 cifar100-superclass: {model: lenet5, epochs: 12}
 folder: {batch_size: 32}
