@@ -59,6 +59,8 @@ def test_commands_are_accepted(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("path", sorted(write_docs.RESULTS.glob("*/tuning.json")), ids=lambda path: path.parent.name)
 def test_the_quick_protocol_holds_the_tuned_settings(path):
     for run in json.loads(path.with_name("results.json").read_text())["runs"]:
+        if "@" in run["strategy"]:  # A protocol holds no settings for a variant.
+            continue
         (planned,) = plan_runs(Job(benchmark=run["benchmark"], strategies=[run["strategy"]]))
         for key in ("optimizer", "lr", "momentum", "options"):
             assert getattr(planned, key) == run["settings"][key]

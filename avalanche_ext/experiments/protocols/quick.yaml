@@ -43,9 +43,14 @@ femnist10:
   epochs: 30
   backward_transfer: true
   strategies:
+    ewc: {lr: 0.001, ewc_lambda: 3000}
+    gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
     gpm: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
     joint: {lr: 0.001}
+    lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
+    naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
     one: {lr: 0.001}
+    one-rounded: {lr: 0.001}
     one-warm: {lr: 0.001}
     osn: {lr: 0.003, density: 0.3}
     osn+: {lr: 0.003}
