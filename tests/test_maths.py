@@ -141,7 +141,7 @@ def test_score_gradient_is_the_straight_through_one():
     (x @ masked.weight.T).square().sum().backward()
     masked.note_gradient()
     masked.set_score_gradient()
-    mask = masked.mask.clone().requires_grad_()
+    mask = masked.mask.float().requires_grad_()
     (x @ (dense * mask).T).square().sum().backward()
     torch.testing.assert_close(masked.scores.grad, mask.grad)
 

@@ -26,7 +26,7 @@ class MaskedWeight:
     """The model's parameter holds the masked weight, and the optimizer steps it as usual. `dense` holds all values.
 
     The gradient of a masked weight is known at every position, so the scores' straight-through gradient needs no
-    graph of its own. Masks are floats here because multiplying is several times faster than `where` on a CPU.
+    graph of its own. Masks are numbers here because multiplying is several times faster than `where` on a CPU.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class MaskedWeight:
         self.weight, self.base, self.density = weight, base, density
         self.dense = torch.empty_like(weight).copy_(dense)
         self.null_space: NullSpace | None = None
-        # Bytes, not bools, which multiply slowly, and not floats, which would take two more copies of the model.
+        # Bytes, not bools, which multiply slowly, and not floats, which would take three more copies of the model.
         self._trainable = torch.ones_like(self.dense, dtype=torch.uint8)
         self._shared = torch.zeros_like(self._trainable)
         self._pull = torch.zeros_like(self.dense)
@@ -83,6 +83,10 @@ class MaskedWeight:
             threshold = self.scores.take(self._sampled).kthvalue(rank).values
             self._show(torch.gt(self.scores, threshold, out=torch.empty_like(self.dense)))
 
+    def drop_scores(self) -> None:
+        """Once the mask is final, their memory is free for what ends the task."""
+        self.scores = self._pull = self.dense.new_empty(0)
+
     def keep_mask(self) -> None:
         self._show(self.mask)
 
@@ -96,8 +100,10 @@ class MaskedWeight:
 
     @torch.no_grad()
     def _show(self, mask: Tensor) -> None:
-        self.mask = mask if mask.dtype == self.dense.dtype else torch.empty_like(self.dense).copy_(mask)
-        self._moving = self.mask * self._trainable
-        shown = through_mask(self.dense, self.mask, self.base)
+        if mask.dtype != self.dense.dtype:
+            mask = torch.empty_like(self.dense).copy_(mask)
+        self.mask = mask.to(torch.int8)  # From floats, eight times faster than uint8.
+        shown = through_mask(self.dense, mask, self.base)
+        self._moving = mask.mul_(self._trainable)
         self.weight.copy_(shown)
         self._still = shown.addcmul_(shown, self._moving, value=-1)

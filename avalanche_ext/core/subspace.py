@@ -14,7 +14,8 @@ from avalanche_ext.core.slots import Slots
 # Past this width a layer is described by as many rows, not by a (width, width) matrix.
 MAX_DENSE_WIDTH = 1024
 MAX_ROWS_PER_SAMPLE = 32
-MIN_PACKED = 50_000
+# Packing a smaller basis saves no time, and packing a larger one costs two copies of it.
+MIN_PACKED, MAX_PACKED = 50_000, 2**21
 # Eigenvalues under this share of the energy are float32 noise, and their vectors arbitrary.
 NOISE = 1e-10
 
@@ -137,8 +138,8 @@ def _multiplier(matrix: Tensor) -> Callable[[Tensor], Tensor]:
     """`rows @ matrix`. A CPU's BLAS repacks the matrix at every call, which oneDNN can do once for the task."""
     if len(matrix) > 1:
         return lambda rows: rows @ matrix
-    if not (matrix.is_cpu and matrix.numel() >= MIN_PACKED and torch.backends.mkldnn.is_available()):
-        plain = matrix[0].contiguous()
+    if not (matrix.is_cpu and MIN_PACKED <= matrix.numel() <= MAX_PACKED and torch.backends.mkldnn.is_available()):
+        plain = matrix[0].contiguous() if matrix.numel() < MIN_PACKED else matrix[0]
         return lambda rows: rows @ plain
     packed = torch.ops.mkldnn._reorder_linear_weight(matrix[0].T.contiguous(), 64)
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.contiguous(), packed, None, "none", [], "")

@@ -138,7 +138,9 @@ class Subnetworks(MethodPlugin):
         task.mask_bytes = memory.store_masks(task.label, task.masks) if task.masks else 0
         self.release()
         if self.energy is not None:
-            for name, gram in task_grams(strategy, task.names(Role.LAYER), self.basis_samples).items():
+            grams = task_grams(strategy, task.names(Role.LAYER), self.basis_samples)
+            for name in list(grams):
+                gram = grams.pop(name)  # A wide layer's rows are as large as the factor that replaces them.
                 if name in self.state["inputs"]:
                     gram.add(self.state["inputs"][name])
                 self.state["inputs"][name] = gram.factor()
@@ -159,6 +161,9 @@ class Subnetworks(MethodPlugin):
             weight.remask(exact=final)
         if final:
             self._publish_masks(strategy)
+            self._score_optimizer = None
+            for weight in self.weights.values():
+                weight.drop_scores()
 
     def _absorb(self) -> None:
         for weight in self.weights.values():

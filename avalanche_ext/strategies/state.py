@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any, TypedDict
 
+import torch
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 
 from avalanche_ext.compat.experiences import TaskDescription
 from avalanche_ext.compat.optimizers import restore_schedule, schedule_state
@@ -64,13 +65,22 @@ class Rollback:
     def __init__(self, strategy: Any, task: int) -> None:
         self._tree, self._structure, self._task = _take(strategy), Structure(strategy.model), task
         slots = strategy.heads.slots(task)
-        self._values = {} if any(map(nn.parameter.is_lazy, slots.values())) else slots.snapshot()
+        # The live model is usually as the last task was stored, and needs no second copy.
+        stored = strategy.memory.view(strategy.memory.tasks[-1]) if strategy.memory.tasks else {}
+        is_lazy = any(map(nn.parameter.is_lazy, slots.values()))
+        self._values = {} if is_lazy else {name: _kept(slots[name], stored.get(name)) for name in slots}
 
     def apply(self, strategy: Any) -> None:
         _put(strategy, self._tree)
         self._structure.restore()
         strategy.heads.slots(self._task).assign(self._values)
         strategy.heads.slots(0).assign(self._tree["unused_head"])
+
+
+def _kept(live: Tensor, stored: Tensor | None) -> Tensor:
+    if stored is not None and (stored.dtype, stored.device) == (live.dtype, live.device) and torch.equal(stored, live):
+        return stored
+    return live.detach().clone()
 
 
 def save(strategy: Any, path: Path) -> None:
