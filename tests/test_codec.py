@@ -52,4 +52,4 @@ def test_changes_fit_their_budget_and_round_to_the_nearest_level(seed, bits, sca
     assert packed.pop("none") == b""
     for name, block in packed.items():
         error = rounding.unpack(block, changes[name].shape) - changes[name]
-        assert error.abs().max() <= 0.501 * rounding.STEP.unpack_from(block)[0]
+        assert error.abs().max() <= (0.501 + max(rounding.SHRINKS)) * rounding.STEP.unpack_from(block)[0]

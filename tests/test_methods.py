@@ -8,6 +8,7 @@ from torch import nn
 from avalanche_ext import GPM, ONE, OSN, STIL, WSN, OSNPlus, STILPlus
 from avalanche_ext.core import memory
 from avalanche_ext.errors import InputError
+from avalanche_ext.plugins import rounded_changes
 from avalanche_ext.streams import permuted_digits
 from tests.architectures import OPTIMIZERS
 from tests.helpers import (
@@ -232,6 +233,13 @@ def test_no_task_adds_more_than_its_bytes(kind, budget):
         strategy.train(experience)
         sizes.append(strategy.inference_bytes())
         assert 0.6 * budget < sizes[-1] - sizes[-2] <= budget
+
+
+def test_a_change_that_outgrows_a_tight_budget_is_trimmed_and_not_lost(monkeypatch):
+    monkeypatch.setattr(rounded_changes, "HEADROOM", 1.15)
+    model = nn.Sequential(nn.Linear(200, 100, bias=False), nn.ReLU(), nn.Linear(100, 3))
+    strategy = trained(STILPlus, blob_stream([0], shape=(200,)), model, task_bytes=1200, pretrained=False)
+    assert 0.8 * 1200 < strategy.inference_bytes() <= 1200
 
 
 def test_an_impossible_budget_is_refused_before_training_with_the_least_one():

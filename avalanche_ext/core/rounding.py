@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softshrink
 
 from avalanche_ext.core import codec
 
 MAX_LEVEL = 127
 STEP = struct.Struct("<f")
 ESTIMATE_FROM = 16384
+SHRINKS = (0.0, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128)  # in grid steps
 
 
 def choose_steps(changes: Mapping[str, Tensor], budget: int) -> dict[str, float]:
@@ -38,13 +40,20 @@ def choose_steps(changes: Mapping[str, Tensor], budget: int) -> dict[str, float]
 
 
 def pack_within(changes: Mapping[str, Tensor], steps: Mapping[str, float], budget: int) -> dict[str, bytes]:
-    """Code `changes` on `steps`, or on a coarser grid if their real size is over `budget`."""
-    coarseness = 1.0
+    """Code `changes` on `steps`. If their real size is over `budget`, values that only just reach a level first give
+    it up, which keeps the grid that training settled on. After that the grid gets coarser.
+    """
+    coarseness, shrinks = 1.0, iter(SHRINKS)
+    shrink = next(shrinks)
     while True:
-        packed = {name: pack(change, _storable(steps[name] * coarseness)) for name, change in changes.items()}
+        packed = {
+            name: pack(softshrink(change, shrink * steps[name]), _storable(steps[name] * coarseness))
+            for name, change in changes.items()
+        }
         if sum(map(len, packed.values())) <= max(budget, 0):
             return packed
-        coarseness *= 1.08
+        if not (shrink := next(shrinks, 0.0)):
+            coarseness *= 1.08
 
 
 def levels(change: Tensor, step: float) -> Tensor:

@@ -74,6 +74,9 @@ class RoundedChanges(MethodPlugin):
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         task = strategy.task
         changes, budget = self._changes(strategy), self._budget - task.mask_bytes
+        # Values on the grid would all survive a coarser one until, at twice the step, most vanish at once.
+        for name, residual in self._residuals.items():
+            changes[name] += residual
         packed = rounding.pack_within(changes, self._steps or rounding.choose_steps(changes, budget), budget)
         for name, change in changes.items():
             task.changes[name] = strategy.memory.add_change(self._parent(strategy, name), change.shape, packed[name])
