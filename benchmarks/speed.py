@@ -177,7 +177,7 @@ def peak_megabytes(title: str, name: str) -> float:
 
 def measure_memory() -> list[dict[str, Any]]:
     rows = []
-    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for title in ("AlexNet", "ResNet-18"):
             names = [STOCK, "STIL", "STILPlus", "WSN", "OSN", "OSNPlus"]
             peaks = pool.starmap(peak_megabytes, [(title, name) for name in names], chunksize=1)
