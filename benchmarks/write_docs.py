@@ -1,15 +1,19 @@
-"""Fill the docs' tables from the committed result files.
+"""Fill the docs' tables and draw their pictures from the committed result files.
 
-A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, or
-`reproduction`. With `<!-- short: NAME -->`, it has fewer columns and no command.
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, or a key
+of DERIVED. With `<!-- short: NAME -->`, it has fewer columns and no command.
 """
 
 import json
 import re
+import shutil
+import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from avalanche_ext.experiments import tables
+import targets
+
+from avalanche_ext.experiments import figures, tables
 from avalanche_ext.experiments.config_files import read_config
 from avalanche_ext.experiments.results import read_results
 from avalanche_ext.files import write_text
@@ -19,6 +23,7 @@ RESULTS = ROOT / "benchmarks" / "results"
 BLOCK = re.compile(r"(<!-- (table|short): (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 SHORT = ("acc", "bwt", "train_seconds", "inference_bytes")
 REPRODUCES_WITHIN = 0.5
+PICTURES = {"femnist10": "accuracy_against_cost", "mixed": "similar_tasks"}
 
 
 def pages() -> list[Path]:
@@ -57,8 +62,8 @@ def reproduction() -> str:
     rows = [["Stream", "Method", "Protocol", "Published", "Ours", "Seeds", "Verdict"]]
     commands = ["Command"]
     for protocol, streams in read_config(ROOT / "benchmarks" / "published.yaml").items():
-        for stream, figures in streams.items():
-            for method, published in figures.items():
+        for stream, methods in streams.items():
+            for method, published in methods.items():
                 group = found.get((protocol, stream, method))
                 values = group.values("acc") if group else []
                 close = values and 100 * fmean(values) >= published - REPRODUCES_WITHIN
@@ -74,16 +79,35 @@ def reproduction() -> str:
     )
 
 
+def by_strategy(name: str) -> targets.Groups:
+    return {group.strategy: group for group in groups_of(name)}
+
+
+DERIVED = {
+    "reproduction": reproduction,
+    "targets": lambda: targets.table({stream: by_strategy(name) for stream, name in targets.FOLDERS.items()}),
+    "mixed-by-kind": lambda: targets.mixed_by_kind(by_strategy("mixed")),
+}
+
+
 def filled(text: str) -> str:
     def fill(block: re.Match[str]) -> str:
         start, kind, name, end = block.groups()
-        if name == "reproduction":
-            return start + reproduction() + end
+        if name in DERIVED:
+            return start + DERIVED[name]() + end
         return start + (measurement(name) if name.endswith(".json") else comparison(name, kind == "short")) + end
 
     return BLOCK.sub(fill, text)
 
 
+def draw_pictures() -> None:
+    for name, picture in PICTURES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            figures.draw_all(read_results(RESULTS / name), Path(folder), ["png"])
+            shutil.copy(Path(folder) / f"{picture}.png", ROOT / "docs" / "pictures" / f"{name}-{picture}.png")
+
+
 if __name__ == "__main__":
+    draw_pictures()
     for page in pages():
         write_text(page, filled(page.read_text(encoding="utf-8")))
