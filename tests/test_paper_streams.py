@@ -12,7 +12,7 @@ from PIL import Image
 
 from avalanche_ext import models, streams
 from avalanche_ext.errors import InputError
-from avalanche_ext.models.backbones import Dropout, DroppedMaxPool
+from avalanche_ext.models.layers import Dropout, DroppedMaxPool, ResponseNorm
 from avalanche_ext.streams.papers import SUPERCLASSES
 from tests.helpers import data_of
 from tests.test_loading_batches import write_idx
@@ -174,6 +174,15 @@ def test_pooling_in_training_has_the_gradient_of_relu_dropout_and_pooling():
     x, results = torch.randn(4, 3, 7, 7, requires_grad=True), []
     for layer in (DroppedMaxPool(0.5), torch.nn.Sequential(torch.nn.ReLU(), Dropout(0.5), torch.nn.MaxPool2d(2))):
         torch.manual_seed(0)
+        output = layer(x)
+        results.append([output, *torch.autograd.grad(output.exp().sum(), x)])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(("size", "channels"), [(4, 20), (4, 1), (5, 3), (2, 7)])
+def test_response_norm_has_the_values_and_gradient_of_torchs(size, channels):
+    x, results = torch.randn(2, channels, 3, 4, requires_grad=True), []
+    for layer in (ResponseNorm(size, 0.5), torch.nn.LocalResponseNorm(size, 0.5, 0.75)):
         output = layer(x)
         results.append([output, *torch.autograd.grad(output.exp().sum(), x)])
     torch.testing.assert_close(*results)

@@ -6,12 +6,12 @@ have no biases before the head.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from avalanche_ext.errors import InputError
+from avalanche_ext.models.layers import Dropout, DroppedMaxPool, ResponseNorm
 
 
 def mlp(input_shape: Sequence[int], classes: int, width: float = 1) -> nn.Sequential:
@@ -47,7 +47,7 @@ def lenet5(input_shape: Sequence[int], classes: int, width: float = 1) -> nn.Seq
     channels = input_shape[0]
     for size in (20, 50):
         convolution = nn.Conv2d(channels, channels := _scaled(size, width), 5, padding=2, bias=False)
-        layers += [convolution, nn.ReLU(), nn.LocalResponseNorm(4, 0.001 / 9, 0.75), nn.MaxPool2d(3, 2, padding=1)]
+        layers += [convolution, nn.ReLU(), ResponseNorm(4, 0.001 / 9), nn.MaxPool2d(3, 2, padding=1)]
     return _with_dense_layers(layers, input_shape, [_scaled(800, width), _scaled(500, width)], classes)
 
 
@@ -89,59 +89,6 @@ class ResidualBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.relu(self.path(x) + self.shortcut(x))
-
-
-class Dropout(nn.Dropout):
-    """Draws 16 random bits per value. On a CPU, torch's own dropout takes a third of AlexNet's step."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self.p == 1:
-            return super().forward(input)
-        return input * _survivors(input, self.p).mul_(1 / (1 - self.p))
-
-
-def _survivors(x: Tensor, p: float) -> Tensor:
-    """Ones and, with probability `p`, zeros, laid out as `x`."""
-    kept = torch.empty_like(x)
-    if not x.is_cpu:
-        return kept.bernoulli_(1 - p)
-    bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-    return kept.copy_(bits.ge_(round(p * 2**16) - 2**15).as_strided(kept.shape, kept.stride()))
-
-
-class _DropBeforeRelu(torch.autograd.Function):
-    """A later ReLU gives dropped values no gradient, so the mask need not be kept or applied again."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, p: float) -> Tensor:
-        return _survivors(x, p).mul_(x)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0], None
-
-
-class DroppedMaxPool(nn.Module):
-    """ReLU, dropout and 2×2 max pooling. In evaluation it gives that output's expected value.
-
-    Pooling picks the survivors that dropout scaled up, so merely switching dropout off shifts the next layer's
-    input, and running statistics no longer fit. The published code hides that by normalising each test batch.
-    """
-
-    def __init__(self, p: float) -> None:
-        super().__init__()
-        self.p = p
-
-    def forward(self, x: Tensor) -> Tensor:
-        p = self.p
-        if self.training:
-            return nn.functional.max_pool2d(_DropBeforeRelu.apply(x, p), 2).relu() / (1 - p)
-        x = x.relu()
-        a, b, c, d = x[..., :-1:2, :-1:2], x[..., :-1:2, 1::2], x[..., 1::2, :-1:2], x[..., 1::2, 1::2]
-        a, b, c, d = a.maximum(b), a.minimum(b), c.maximum(d), c.minimum(d)
-        a, c, b, d = a.maximum(c), a.minimum(c), b.maximum(d), b.minimum(d)
-        # The k-th largest value wins if the k - 1 above it are dropped; its own survival cancels its scaling.
-        return a.add(b.maximum(c), alpha=p).add(b.minimum(c), alpha=p**2).add(d, alpha=p**3)
 
 
 def _scaled(size: int, width: float) -> int:

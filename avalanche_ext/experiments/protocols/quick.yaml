@@ -78,5 +78,5 @@ mixed:
     stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
 
 cifar100-50: {model: alexnet, width: 0.5, epochs: 12}
-cifar100-superclass: {model: lenet5, epochs: 12}
+cifar100-superclass: {model: lenet5, width: 0.5, epochs: 12}
 folder: {batch_size: 32}

@@ -1,0 +1,76 @@
+"""The backbones' stand-ins for layers of torch that are slow on a CPU, or wrong in evaluation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Dropout(nn.Dropout):
+    """Draws 16 random bits per value. On a CPU, torch's own dropout takes a third of AlexNet's step."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or self.p == 1:
+            return super().forward(input)
+        return input * _survivors(input, self.p).mul_(1 / (1 - self.p))
+
+
+def _survivors(x: Tensor, p: float) -> Tensor:
+    """Ones and, with probability `p`, zeros, laid out as `x`."""
+    kept = torch.empty_like(x)
+    if not x.is_cpu:
+        return kept.bernoulli_(1 - p)
+    bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+    return kept.copy_(bits.ge_(round(p * 2**16) - 2**15).as_strided(kept.shape, kept.stride()))
+
+
+class _DropBeforeRelu(torch.autograd.Function):
+    """A later ReLU gives dropped values no gradient, so the mask need not be kept or applied again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, p: float) -> Tensor:
+        return _survivors(x, p).mul_(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0], None
+
+
+class DroppedMaxPool(nn.Module):
+    """ReLU, dropout and 2×2 max pooling. In evaluation it gives that output's expected value.
+
+    Pooling picks the survivors that dropout scaled up, so merely switching dropout off shifts the next layer's
+    input, and running statistics no longer fit. The published code hides that by normalising each test batch.
+    """
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.p = p
+
+    def forward(self, x: Tensor) -> Tensor:
+        p = self.p
+        if self.training:
+            return nn.functional.max_pool2d(_DropBeforeRelu.apply(x, p), 2).relu() / (1 - p)
+        x = x.relu()
+        a, b, c, d = x[..., :-1:2, :-1:2], x[..., :-1:2, 1::2], x[..., 1::2, :-1:2], x[..., 1::2, 1::2]
+        a, b, c, d = a.maximum(b), a.minimum(b), c.maximum(d), c.minimum(d)
+        a, c, b, d = a.maximum(c), a.minimum(c), b.maximum(d), b.minimum(d)
+        # The k-th largest value wins if the k - 1 above it are dropped; its own survival cancels its scaling.
+        return a.add(b.maximum(c), alpha=p).add(b.minimum(c), alpha=p**2).add(d, alpha=p**3)
+
+
+class ResponseNorm(nn.Module):
+    """Local response norm with β = 0.75, as a product with a band matrix. Torch's own takes half of LeNet's step."""
+
+    def __init__(self, size: int, alpha: float) -> None:
+        super().__init__()
+        self.size, self.alpha = size, alpha
+
+    def forward(self, x: Tensor) -> Tensor:
+        channels = x.shape[1]
+        band = (
+            x.new_full((channels, channels), self.alpha / self.size).tril(self.size // 2).triu(-((self.size - 1) // 2))
+        )
+        x = x.movedim(1, -1)
+        root = ((x * x) @ band + 1).rsqrt()
+        return (x * (root * root.sqrt())).movedim(-1, 1)
