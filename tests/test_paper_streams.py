@@ -1,6 +1,9 @@
 """The papers' streams and backbones, on small generated files in the real formats."""
 
 import json
+import os
+import subprocess
+import sys
 import urllib.error
 
 import numpy as np
@@ -186,3 +189,15 @@ def test_response_norm_has_the_values_and_gradient_of_torchs(size, channels):
         output = layer(x)
         results.append([output, *torch.autograd.grad(output.exp().sum(), x)])
     torch.testing.assert_close(*results)
+
+
+def test_narrow_backbones_train_on_a_processor_without_avx512():
+    program = (
+        "import torch; from avalanche_ext import models as m\n"
+        "for backbone in m.alexnet, m.lenet5, m.reduced_resnet18, m.tiny_imagenet_net, m.convnet:\n"
+        "    for width in 0.02, 0.1, 0.2, 0.35:\n"
+        "        backbone((3, 32, 32), 5, width)(torch.randn(8, 3, 32, 32)).square().sum().backward()"
+    )
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True, timeout=300
+    )

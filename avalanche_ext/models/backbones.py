@@ -85,10 +85,12 @@ class ResidualBlock(nn.Module):
         super().__init__()
         first, second = _normed_convolution(inputs, outputs, 3, stride), _normed_convolution(outputs, outputs, 3, 1)
         self.path = nn.Sequential(*first, nn.ReLU(), *second)
-        self.shortcut = nn.Sequential(*(_normed_convolution(inputs, outputs, 1, stride) if stride > 1 else ()))
+        self.shortcut = nn.Sequential(*(_normed_convolution(inputs, outputs, 1, 1) if stride > 1 else ()))
+        self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.relu(self.path(x) + self.shortcut(x))
+        # Sliced, because on AVX2 torch's strided 1×1 convolution corrupts memory with under 8 channels, stored last.
+        return torch.relu(self.path(x) + self.shortcut(x[..., :: self.stride, :: self.stride]))
 
 
 def _scaled(size: int, width: float) -> int:
