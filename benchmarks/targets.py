@@ -1,6 +1,6 @@
-"""Our accuracy targets on the quick protocols, checked against the committed result files."""
+"""Our accuracy targets on the quick protocols and the papers', checked against the committed result files."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean, stdev
 
 from avalanche_ext.experiments import tables
@@ -10,6 +10,8 @@ Check = tuple[str, float, str, float]  # what is measured, its value, and the co
 
 FOLDERS = {"femnist10": "femnist10", "cifar100": "cifar100", "pmnist": "pmnist-seeds", "mixed": "mixed"}
 TASKS_OF_EACH_KIND = 10
+# Ours, the method whose published figure it must reach, and the one that checks the harness.
+PAPERS = {"stil-paper": ("stil+", "stil", "gpm"), "osn-paper": ("osn+", "osn", "wsn")}
 
 
 def accuracy_by_kind(groups: Groups, strategy: str, permuted: bool) -> list[float]:
@@ -48,13 +50,29 @@ def checks(stream: str, groups: Groups) -> Iterator[Check]:
         ours, separate = (100 * fmean(accuracy_by_kind(groups, name, True)) for name in ("stil+", "one"))
         yield "ACC less one, on the dissimilar tasks", ours - separate, "≥", -0.5
     yield "ACC less one-warm", lead("one-warm"), "≥", -0.5
-    yield "Share of one's bytes", mean("stil+", "inference_bytes") / mean("one", "inference_bytes"), "≤", 1 / 3
+    yield "Share of one's bytes", share_of_bytes(groups, "stil+"), "≤", 1 / 3
 
 
-def table(by_stream: Mapping[str, Groups]) -> str:
-    rows = [["Stream", "stil+", "Measured", "Target", "Met"]]
-    for stream, groups in by_stream.items():
-        for what, value, sign, bound in checks(stream, groups):
+def paper_checks(protocol: str, groups: Groups, published: Mapping[str, float]) -> Iterator[Check]:
+    """Only those whose runs exist."""
+    ours, rival, control = PAPERS[protocol]
+    accuracy = {name: 100 * fmean(group.values("acc")) for name, group in groups.items()}
+    if ours in groups:
+        yield f"{ours}: ACC", accuracy[ours], "≥", published[rival]
+    if ours in groups and "one" in groups:
+        yield f"{ours}: share of one's bytes", share_of_bytes(groups, ours), "≤", 1 / 3
+    if control in groups:
+        yield f"{control}: distance from its published ACC", abs(accuracy[control] - published[control]), "≤", 1.5
+
+
+def share_of_bytes(groups: Groups, strategy: str) -> float:
+    return fmean(groups[strategy].values("inference_bytes")) / fmean(groups["one"].values("inference_bytes"))
+
+
+def table(headings: list[str], by_name: Mapping[str, Iterable[Check]]) -> str:
+    rows = [[*headings, "Measured", "Target", "Met"]]
+    for name, own_checks in by_name.items():
+        for what, value, sign, bound in own_checks:
             met = value >= bound if sign == "≥" else value <= bound
-            rows.append([stream, what, f"{value:z.2f}", f"{sign} {bound:.2f}", "yes" if met else "no"])
+            rows.append([name, what, f"{value:z.2f}", f"{sign} {bound:.2f}", "yes" if met else "no"])
     return tables.markdown(rows)

@@ -8,9 +8,11 @@ import json
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
+import orderings
 import targets
 
 from avalanche_ext.experiments import figures, tables
@@ -56,23 +58,26 @@ def measurement(name: str) -> str:
     return table + provenance(content["command"], content["seeds"], content["hardware"])
 
 
-def reproduction() -> str:
+def published_and_ours() -> Iterator[tuple[str, str, dict[str, float], targets.Groups]]:
+    """Each protocol and stream that has published figures, with them and with whatever we ran there."""
     ran = [group for path in sorted(RESULTS.glob("*/results.json")) for group in groups_of(path.parent.name)]
-    found = {(group.protocol, group.benchmark, group.strategy): group for group in ran}
+    for protocol, streams in read_config(ROOT / "benchmarks" / "published.yaml").items():
+        for stream, figures_by_method in streams.items():
+            ours = {group.strategy: group for group in ran if (group.protocol, group.benchmark) == (protocol, stream)}
+            yield protocol, stream, figures_by_method, ours
+
+
+def reproduction() -> str:
     rows = [["Stream", "Method", "Protocol", "Published", "Ours", "Seeds", "Verdict"]]
     commands = ["Command"]
-    for protocol, streams in read_config(ROOT / "benchmarks" / "published.yaml").items():
-        for stream, methods in streams.items():
-            for method, published in methods.items():
-                group = found.get((protocol, stream, method))
-                values = group.values("acc") if group else []
-                close = values and 100 * fmean(values) >= published - REPRODUCES_WITHIN
-                verdict = "reproduces" if close else "falls short" if values else "not run"
-                ours = tables.mean_and_deviation(values, 100, 2)
-                rows.append([stream, method, protocol, f"{published:.2f}", ours, str(len(values)), verdict])
-                commands.append(
-                    f"`avalanche-ext compare --benchmark {stream} --protocol {protocol} --strategies {method}`"
-                )
+    for protocol, stream, methods, groups in published_and_ours():
+        for method, published in methods.items():
+            values = groups[method].values("acc") if method in groups else []
+            close = values and 100 * fmean(values) >= published - REPRODUCES_WITHIN
+            verdict = "reproduces" if close else "falls short" if values else "not run"
+            ours = tables.mean_and_deviation(values, 100, 2)
+            rows.append([stream, method, protocol, f"{published:.2f}", ours, str(len(values)), verdict])
+            commands.append(f"`avalanche-ext compare --benchmark {stream} --protocol {protocol} --strategies {method}`")
     commands.insert(1, "---")
     return "".join(
         f"{line} {cell} |\n" for line, cell in zip(tables.markdown(rows).splitlines(), commands, strict=True)
@@ -83,9 +88,24 @@ def by_strategy(name: str) -> targets.Groups:
     return {group.strategy: group for group in groups_of(name)}
 
 
+def quick_targets() -> str:
+    checks = {stream: targets.checks(stream, by_strategy(name)) for stream, name in targets.FOLDERS.items()}
+    return targets.table(["Stream", "stil+"], checks)
+
+
+def paper_targets() -> str:
+    checks = {
+        f"{stream}, {protocol}": targets.paper_checks(protocol, groups, published)
+        for protocol, stream, published, groups in published_and_ours()
+    }
+    return targets.table(["Experiment", "Check"], checks)
+
+
 DERIVED = {
     "reproduction": reproduction,
-    "targets": lambda: targets.table({stream: by_strategy(name) for stream, name in targets.FOLDERS.items()}),
+    "targets": quick_targets,
+    "paper-targets": paper_targets,
+    "orderings": lambda: orderings.table(by_strategy),
     "mixed-by-kind": lambda: targets.mixed_by_kind(by_strategy("mixed")),
 }
 
