@@ -10,8 +10,8 @@ Check = tuple[str, float, str, float]  # what is measured, its value, and the co
 
 FOLDERS = {"femnist10": "femnist10", "cifar100": "cifar100", "pmnist": "pmnist-seeds", "mixed": "mixed"}
 TASKS_OF_EACH_KIND = 10
-# Ours, the method whose published figure it must reach, and the one that checks the harness.
-PAPERS = {"stil-paper": ("stil+", "stil", "gpm"), "osn-paper": ("osn+", "osn", "wsn")}
+# The method whose published figure ours must reach, and the one that checks the harness.
+PAPERS = {"stil-paper": ("stil", "gpm"), "osn-paper": ("osn", "wsn")}
 
 
 def accuracy_by_kind(groups: Groups, strategy: str, permuted: bool) -> list[float]:
@@ -55,12 +55,12 @@ def checks(stream: str, groups: Groups) -> Iterator[Check]:
 
 def paper_checks(protocol: str, groups: Groups, published: Mapping[str, float]) -> Iterator[Check]:
     """Only those whose runs exist."""
-    ours, rival, control = PAPERS[protocol]
+    rival, control = PAPERS[protocol]
     accuracy = {name: 100 * fmean(group.values("acc")) for name, group in groups.items()}
-    if ours in groups:
+    for ours in (name for name in ("stil+", "osn+") if name in groups):
         yield f"{ours}: ACC", accuracy[ours], "≥", published[rival]
-    if ours in groups and "one" in groups:
-        yield f"{ours}: share of one's bytes", share_of_bytes(groups, ours), "≤", 1 / 3
+        if "one" in groups:
+            yield f"{ours}: share of one's bytes", share_of_bytes(groups, ours), "≤", 1 / 3
     if control in groups:
         yield f"{control}: distance from its published ACC", abs(accuracy[control] - published[control]), "≤", 1.5
 

@@ -76,8 +76,11 @@ def reproduction() -> str:
             close = values and 100 * fmean(values) >= published - REPRODUCES_WITHIN
             verdict = "reproduces" if close else "falls short" if values else "not run"
             ours = tables.mean_and_deviation(values, 100, 2)
-            rows.append([stream, method, protocol, f"{published:.2f}", ours, str(len(values)), verdict])
-            commands.append(f"`avalanche-ext compare --benchmark {stream} --protocol {protocol} --strategies {method}`")
+            precision = groups[method].runs[0]["settings"]["precision"] if values else "float32"
+            shown, flag = ("", "") if precision == "float32" else (f", {precision}", f" --precision {precision}")
+            rows.append([stream, method, protocol + shown, f"{published:.2f}", ours, str(len(values)), verdict])
+            command = f"avalanche-ext compare --benchmark {stream} --protocol {protocol} --strategies {method}{flag}"
+            commands.append(f"`{command}`")
     commands.insert(1, "---")
     return "".join(
         f"{line} {cell} |\n" for line, cell in zip(tables.markdown(rows).splitlines(), commands, strict=True)

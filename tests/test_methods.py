@@ -163,6 +163,14 @@ def test_masks_have_their_density_and_cap_counts_them():
     assert used + 1 / 32 < strategy.capacity() < used + 2.5 / 32
 
 
+@pytest.mark.parametrize("shared_fraction", [0, 0.25, 1])
+def test_cap_counts_shared_weights_as_free(shared_fraction):
+    """With every weight shared, OSN's Table 3 gives the masks' share alone."""
+    only_frozen = trained(WSN, blob_stream((0,)), density=1.0)
+    strategy = trained(OSN, blob_stream((0,)), density=1.0, shared_fraction=shared_fraction)
+    assert strategy.capacity() == pytest.approx(only_frozen.capacity() - shared_fraction, abs=1e-3)
+
+
 def test_one_starts_every_task_from_the_initial_weights_unless_warm():
     first, second = blob_stream((0, 1))
     for warm in (False, True):

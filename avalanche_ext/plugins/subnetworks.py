@@ -55,8 +55,7 @@ class Subnetworks(MethodPlugin):
             )
         importance = self._importance(strategy) if 0 < self.shared_fraction < 1 and memory.tasks else {}
         for name, weight in self.weights.items():
-            # In OSN, a weight whose inputs no rule describes has no null space to move in.
-            may_share = self.shared_fraction > 0 and (self.energy is None or name in self.state["inputs"])
+            may_share = self._may_share(name)
             shared = used[name] & may_share
             if may_share and importance:
                 shared = top_share(importance[name], self.shared_fraction, among=used[name])
@@ -70,6 +69,15 @@ class Subnetworks(MethodPlugin):
         if task.names(Policy.MASKED):
             full = {name: float(used[name].float().mean()) for name in used}
             warn_if_full(strategy, full, "They can only reuse old weights there. Lower `density`, or widen the model.")
+
+    def frozen_count(self, name: str, used: Tensor) -> int:
+        """How many of the `used` weights the next task's partition would freeze."""
+        count = int(used.sum())
+        return count - round(self.shared_fraction * count) if self._may_share(name) else count
+
+    def _may_share(self, name: str) -> bool:
+        # In OSN, a weight whose inputs no rule describes has no null space to move in.
+        return self.shared_fraction > 0 and (self.energy is None or name in self.state["inputs"])
 
     def _start(self, strategy: Strategy, name: str) -> tuple[Tensor, Tensor | None, Tensor]:
         """The dense weight, the first mask, and the weights that other tasks use."""

@@ -32,7 +32,7 @@ pmnist:
     naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
     one: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     one-warm: {lr: 0.003}
-    osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
+    osn: {lr: 0.003, density: 0.3}
     osn+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     stil: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
     stil+: {lr: 0.003}
