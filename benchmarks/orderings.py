@@ -40,6 +40,10 @@ ORDERINGS = [
         "stil",
         "stil@similarity_loss=0",
     ),
+    Ordering("OSN, Table 3", "ACC: sharing all old weights over none", 0.79, "superclass", _ALL_SHARED, "wsn"),
+    Ordering("OSN, Table 3", "ACC: the partition over sharing none", 1.87, "superclass", _PLAIN, "wsn"),
+    Ordering("OSN, Table 3", "ACC: the partition over sharing all", 1.08, "superclass", _PLAIN, _ALL_SHARED),
+    Ordering("OSN, Table 3", "BWT: the partition over sharing all", 0.33, "superclass", _PLAIN, _ALL_SHARED, "bwt"),
 ]
 
 
