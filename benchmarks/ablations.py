@@ -3,6 +3,7 @@
 from typing import Any
 
 from avalanche_ext import STILPlus
+from avalanche_ext.plugins.base import find_plugin
 from avalanche_ext.plugins.rounded_changes import RoundedChanges
 
 
@@ -16,5 +17,5 @@ class RoundLast(STILPlus):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        (rounding,) = (plugin for plugin in self.method_plugins if isinstance(plugin, RoundedChanges))
+        rounding = find_plugin(self.method_plugins, RoundedChanges)
         rounding.__class__ = _RoundedAtTheEnd

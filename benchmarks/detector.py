@@ -13,6 +13,7 @@ from torchvision.transforms.functional import rotate
 
 from avalanche_ext import STIL, models
 from avalanche_ext.core.seeding import generator
+from avalanche_ext.plugins.base import find_plugin
 from avalanche_ext.plugins.detector import THRESHOLDS, SimilarTasks
 from avalanche_ext.streams import femnist10
 from avalanche_ext.streams.sources import load
@@ -48,7 +49,7 @@ def scored_pairs(source: Images, kind: str, noise: float, scale: float, seed: in
     # With no threshold, the detector measures every pair in both models.
     options = {"similarity_threshold": math.inf, "transfer_head": False, "train_mb_size": 32, "train_epochs": 3}
     strategy = STIL(model=model, optimizer=torch.optim.Adam(model.parameters()), evaluator=None, **options)
-    detector = next(plugin for plugin in strategy.method_plugins if isinstance(plugin, SimilarTasks))
+    detector = find_plugin(strategy.method_plugins, SimilarTasks)
     measured, measure = [], detector.distances
     detector.distances = lambda *arguments: measured.append(measure(*arguments)) or measured[-1]
     strategy.train(make_benchmark(tasks).train_stream)

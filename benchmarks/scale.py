@@ -10,6 +10,7 @@ from speed import EpochTimer, make, prepare, seconds
 
 from avalanche_ext import models
 from avalanche_ext.core.memory import TaskMemory
+from avalanche_ext.plugins.base import find_plugin
 from avalanche_ext.streams.tasks import Images, Task, make_benchmark
 
 EXACT = ("STILPlus", "OSNPlus", "WSN")
@@ -33,7 +34,7 @@ def over_100_tasks(name: str) -> list[dict[str, Any]]:
     # The detector compares each new task with every earlier one, which 300 samples would make the whole cost.
     options = {"kept_samples": 40, "similarity_threshold": 1} if name == "STILPlus" else {}
     strategy, x, rows, steps = strategy_for(name, **options), torch.randn(64, 784), [], []
-    timer = next(plugin for plugin in strategy.plugins if isinstance(plugin, EpochTimer))
+    timer = find_plugin(strategy.plugins, EpochTimer)
     for task, experience in enumerate(related_tasks(100, 640)):
         whole = seconds(partial(strategy.train, experience))
         steps.append(timer.seconds / 20)

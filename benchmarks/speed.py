@@ -26,6 +26,7 @@ from torch.utils.data import TensorDataset
 
 from avalanche_ext import GPM, OSN, STIL, WSN, OSNPlus, STILPlus, models, streams
 from avalanche_ext.compat.baselines import Naive
+from avalanche_ext.plugins.base import find_plugin
 
 STOCK, SAME_LOADER = "stock Naive", "Naive, our loader"
 KINDS = {
@@ -122,7 +123,7 @@ def time_training(
             )
             for name in group:
                 strategy = copy.deepcopy(ready[name])
-                timer = next(plugin for plugin in strategy.plugins if isinstance(plugin, EpochTimer))
+                timer = find_plugin(strategy.plugins, EpochTimer)
                 whole[name].append(seconds(partial(strategy.train, last)))
                 steps[name].append(timer.seconds)
                 ends[name].append(whole[name][-1] - timer.seconds)

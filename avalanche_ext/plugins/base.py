@@ -1,10 +1,10 @@
 """What a method's plugins share: the task in progress, and state that can be saved and rolled back."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from avalanche.core import SupervisedPlugin
@@ -110,3 +110,10 @@ def warn_if_full(strategy: Strategy, fullness: dict[str, float], consequence: st
         if set(full) - strategy.reported_full:
             warnings.warn(message, NoRoomWarning, stacklevel=2)
         strategy.reported_full.update(full)
+
+
+_Plugin = TypeVar("_Plugin")
+
+
+def find_plugin(plugins: Iterable[object], kind: type[_Plugin]) -> _Plugin:
+    return next(plugin for plugin in plugins if isinstance(plugin, kind))

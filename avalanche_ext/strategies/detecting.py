@@ -1,4 +1,5 @@
 from avalanche_ext.errors import InputError
+from avalanche_ext.plugins.base import find_plugin
 from avalanche_ext.plugins.detector import SimilarTasks
 from avalanche_ext.strategies.base import ContinualStrategy
 
@@ -14,4 +15,4 @@ class DetectingStrategy(ContinualStrategy):
         return {layer: list(tasks) for layer, tasks in found[task].items()}
 
     def _similar(self) -> dict[int, dict[str, list[int]]]:
-        return next(plugin for plugin in self.method_plugins if isinstance(plugin, SimilarTasks)).state["similar"]
+        return find_plugin(self.method_plugins, SimilarTasks).state["similar"]

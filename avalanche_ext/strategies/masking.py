@@ -1,6 +1,7 @@
 from avalanche_ext.core.plan import Policy, Role
 from avalanche_ext.core.tree import stored_bytes
 from avalanche_ext.errors import InputError
+from avalanche_ext.plugins.base import find_plugin
 from avalanche_ext.plugins.subnetworks import Subnetworks
 from avalanche_ext.strategies.base import ContinualStrategy
 
@@ -18,7 +19,7 @@ class MaskingStrategy(ContinualStrategy):
         used = {name: self.memory.used(name) for name in self.memory.masked_names()}
         if not used:
             raise InputError("No task has a mask yet. Call capacity() after train().")
-        (subnetworks,) = (plugin for plugin in self.method_plugins if isinstance(plugin, Subnetworks))
+        subnetworks = find_plugin(self.method_plugins, Subnetworks)
         frozen = sum(subnetworks.frozen_count(name, mask) for name, mask in used.items())
         weights = sum(mask.numel() for mask in used.values())
         return (frozen + stored_bytes(self.memory.state["masks"]) / 4) / weights
