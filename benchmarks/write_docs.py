@@ -48,7 +48,8 @@ def comparison(name: str, short: bool) -> str:
     paired = len(content["config"]["seeds"]) > 1 and any(group.strategy == "one" for group in groups)
     keys = [key for key in tables.COLUMNS if any(group.values(key) for group in groups)]
     table = tables.markdown(tables.rows(groups, "one" if paired else None, keys))
-    return table + provenance(content["command"], content["config"]["seeds"], content["runs"][0]["hardware"])
+    machines = dict.fromkeys(machine for run in content["runs"] for machine in run["hardware"].split("; "))
+    return table + provenance(content["command"], content["config"]["seeds"], "; ".join(machines))
 
 
 def measurement(name: str) -> str:

@@ -148,6 +148,17 @@ def test_a_stopped_run_resumes_at_its_task(compare, tmp_path, monkeypatch, strat
     assert matrices(resumed) == matrices(compare(f"--strategies {strategy} --tasks 3", out="whole")[1])
 
 
+@pytest.mark.parametrize(("second", "named"), [("slow", "fast; slow"), ("fast", "fast")])
+def test_a_resumed_run_names_each_machine_that_it_ran_on(compare, tmp_path, monkeypatch, second, named):
+    monkeypatch.setattr(runner, "SAVE_AFTER_SECONDS", 0)
+    monkeypatch.setenv("TASK_LOG", str(log := tmp_path / "log"))
+    log.touch()
+    for machine in ("fast", second):
+        monkeypatch.setattr(runner, "hardware", lambda run, machine=machine: machine)
+        _, runs = compare("--strategies tests.own_code.interrupted --tasks 3")
+    assert runs[0]["hardware"] == named
+
+
 def test_two_sweeps_cannot_share_a_folder(compare, tmp_path, capsys):
     with FileLock(tmp_path / "out" / ".lock"):
         assert compare("--strategies one") == (2, None)

@@ -67,6 +67,7 @@ class _Runner:
         self.run, self.checkpoints, self.progress = with_automatic_choices(run, self.stream), checkpoints, progress
         self.metrics = ContinualMetrics(self.stream.scored_name, separate)
         self.seconds = 0.0
+        self.machines = [hardware(run)]
 
     def finish(self, stored: Record | None, project: str | None, folder: Path) -> Record:
         name = f"{self.run.label} seed {self.run.seed}"
@@ -105,7 +106,8 @@ class _Runner:
                 if time.perf_counter() - started > SAVE_AFTER_SECONDS or done:
                     self._save(strategy)
         rows = [self._row(index) for index in range(len(self.metrics.rows))]
-        return new_record(run, rows[0], rows[1:], self.seconds, _measures(strategy) | {"hardware": hardware(run)})
+        measures = _measures(strategy) | {"hardware": "; ".join(self.machines)}
+        return new_record(run, rows[0], rows[1:], self.seconds, measures)
 
     def _learn(self, strategy: Any, experience: Any) -> None:
         device = torch.device(self.run.device)
@@ -141,7 +143,8 @@ class _Runner:
             with replacing(state) as draft:
                 save_checkpoint(strategy, draft)
         rows = [self._row(index) for index in range(done + 1)]
-        write_text(self.checkpoints / "progress.json", json.dumps({"rows": rows, "seconds": self.seconds}))
+        progress = {"rows": rows, "seconds": self.seconds, "machines": self.machines}
+        write_text(self.checkpoints / "progress.json", json.dumps(progress))
         (self.checkpoints / f"{done - 1}.state").unlink(missing_ok=True)
 
     def _resume(self, strategy: Any) -> int:
@@ -156,6 +159,7 @@ class _Runner:
                 maybe_load_checkpoint(strategy, file)
             strategy.evaluator.metrics = [self.metrics]
         self.seconds = progress["seconds"]
+        self.machines = list(dict.fromkeys([*progress.get("machines", []), *self.machines]))
         self._recall(progress["rows"])
         return done
 
