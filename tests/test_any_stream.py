@@ -206,6 +206,16 @@ def test_a_full_layer_is_named_with_the_fix(kind, options, fix):
     assert strategy.summary().splitlines()[1].endswith("100%")
 
 
+@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize(("bias", "classes", "reports"), [(-100.0, 3, 1), (0.0, 3, 0), (-100.0, 1, 0)])
+def test_a_network_that_died_is_reported_unless_there_was_nothing_to_tell_apart(kind, bias, classes, reports, recwarn):
+    torch.manual_seed(0)
+    model = small_model()
+    nn.init.constant_(model.body[4].bias, bias)
+    trained(kind, blob_stream([7], classes=classes), model)
+    assert sum("Task 7 ended with the same output" in str(warning.message) for warning in recwarn) == reports
+
+
 def test_predicting_an_unlearnt_task_names_the_finished_ones():
     with pytest.raises(InputError, match=r"Task 1 has not been learnt.*\[4\]"):
         trained(ONE, blob_stream([4])).predict(torch.randn(1, 12), 1)

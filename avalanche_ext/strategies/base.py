@@ -22,6 +22,7 @@ from avalanche_ext.core.slots import Values
 from avalanche_ext.core.tree import stored_bytes
 from avalanche_ext.errors import InputError
 from avalanche_ext.plugins.base import MethodPlugin, Task
+from avalanche_ext.plugins.dead_network import WarnIfDead
 from avalanche_ext.plugins.lifecycle import BeginTask, StoreTask
 from avalanche_ext.strategies import state
 
@@ -49,7 +50,7 @@ class ContinualStrategy(Loop, SupervisedTemplate):
         eval_mb_size: int | None = None,
         **kwargs: Any,
     ) -> None:
-        self.method_plugins = [BeginTask(), *method, StoreTask(), *after_storing]
+        self.method_plugins = [BeginTask(), *method, WarnIfDead(), StoreTask(), *after_storing]
         all_plugins = [*self.method_plugins, _FinishTask(), *(plugins or ())]
         super().__init__(seed=seed, plugins=all_plugins, eval_mb_size=eval_mb_size, **kwargs)
         self.model.to(self.device)
