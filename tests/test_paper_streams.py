@@ -17,6 +17,7 @@ from avalanche_ext import models, streams
 from avalanche_ext.errors import InputError
 from avalanche_ext.models.layers import Dropout, DroppedMaxPool, ResponseNorm
 from avalanche_ext.streams.papers import SUPERCLASSES
+from benchmarks import released_alexnet
 from tests.helpers import data_of
 from tests.test_loading_batches import write_idx
 
@@ -171,6 +172,19 @@ def test_dropout_drops_its_share_and_keeps_the_mean(layout):
 def test_pooling_in_evaluation_is_the_expectation_of_pooling_in_training():
     layer, x = DroppedMaxPool(0.5), torch.randn(1, 2, 5, 5)
     torch.testing.assert_close(layer(x.repeat(40_000, 1, 1, 1)).mean(0), layer.eval()(x)[0], atol=0.05, rtol=0)
+
+
+def test_the_released_alexnet_trains_as_ours_but_its_predictions_depend_on_the_test_batch():
+    x, features = torch.randn(8, 3, 32, 32), []
+    for build in (lambda *given: models.alexnet(*given)[:-1], lambda *given: released_alexnet.alexnet(*given).body):
+        torch.manual_seed(0)
+        body = build((3, 32, 32), 5, 0.1)
+        torch.manual_seed(1)
+        features.append((body(x), body.eval()(x)[:4], body(x[:4])))
+    (ours, ours_in_whole, ours_in_half), (released, released_in_whole, released_in_half) = features
+    torch.testing.assert_close(released, ours)
+    torch.testing.assert_close(ours_in_whole, ours_in_half)
+    assert not torch.allclose(released_in_whole, released_in_half, atol=0.1)
 
 
 def test_pooling_in_training_has_the_gradient_of_relu_dropout_and_pooling():
