@@ -13,7 +13,7 @@ _OURS = "pretrained allow_revisit"
 _MASKS = f"{_OURS} density score_lr"
 _SHARING = f"{_MASKS} shared_fraction rho mixup_weight mixup_alpha"
 _DETECTOR = "kept_samples similarity_threshold"
-_STIL = "similarity_rule layer_wise similarity_loss transfer_head open_similar patience"
+_STIL = "similarity_rule layer_wise similarity_loss transfer_head open_similar patience refresh_statistics"
 _BASELINES = "avalanche_ext.compat.baselines"
 
 STRATEGIES = {

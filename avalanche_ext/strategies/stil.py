@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from avalanche_ext.plugins.detector import HeadFromNearestTask, Rule, SimilarTasks
+from avalanche_ext.plugins.fresh_statistics import RefreshStatistics
 from avalanche_ext.plugins.held_out import EarlyStopping, HoldOut
 from avalanche_ext.plugins.orthogonal import OrthogonalSteps
 from avalanche_ext.strategies.detecting import DetectingStrategy
@@ -21,6 +22,8 @@ class STIL(DetectingStrategy):
     :param transfer_head: start a new task's head from the most similar task's.
     :param open_similar: let steps into similar tasks' bases, which departs from the paper.
     :param patience: stop after this many epochs without a lower held-out loss.
+    :param refresh_statistics: after each task, measure old tasks' running statistics again on their kept inputs.
+        This is ours, not the paper's.
     """
 
     policies = GPM.policies
@@ -39,13 +42,15 @@ class STIL(DetectingStrategy):
         transfer_head: bool = True,
         open_similar: bool = False,
         patience: int | None = None,
+        refresh_statistics: bool = False,
         **kwargs: Any,
     ) -> None:
+        detector = SimilarTasks(kept_samples, similarity_threshold, similarity_rule, layer_wise)
         method = [
             HoldOut(enabled=patience is not None),
-            SimilarTasks(kept_samples, similarity_threshold, similarity_rule, layer_wise),
+            detector,
             HeadFromNearestTask(transfer_head),
             OrthogonalSteps(energy, basis_samples, similarity_loss, open_similar),
             EarlyStopping(patience),
         ]
-        super().__init__(method=method, **kwargs)
+        super().__init__(method=method, after_storing=[RefreshStatistics(refresh_statistics, detector)], **kwargs)
