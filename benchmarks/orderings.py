@@ -41,6 +41,7 @@ def plain_osn(shared_fraction: float) -> str:
 _TASK_WISE, _NO_SIMILARITY_LOSS = "stil@layer_wise=false", "stil@similarity_loss=0"
 _DEFAULT_K, _PARTITION, _ALL_SHARED = "osn@rho=0,mixup_weight=0", plain_osn(0.6), plain_osn(1)
 _WHOLE = "osn@shared_fraction=0.6"
+_SPARSE_WSN, _SPARSE_OSN = "wsn@density=0.1", "osn@density=0.1,shared_fraction=0.6,rho=0,mixup_weight=0"
 
 ORDERINGS = [
     Ordering("STIL, Table 6", "ACC", "layer-wise over task-wise", 1.17, "pmnist-stil-parts", "stil", _TASK_WISE),
@@ -58,6 +59,8 @@ ORDERINGS = [
     Ordering("OSN, Figure 3b", "Diagonal ACC", "OSN over WSN", None, "superclass", _WHOLE, "wsn"),
     Ordering("OSN, Figure 3d", "Diagonal ACC", "k = 0.8 over WSN", None, "cifar100-50", plain_osn(0.8), "wsn"),
     Ordering("OSN, Figure 4", "BWT", "k = 0.1 over k = 0.6", None, "superclass", _DEFAULT_K, _PARTITION),
+    Ordering("OSN, Figure 5", "ACC", "OSN over WSN at c = 0.1", None, "superclass", _SPARSE_OSN, _SPARSE_WSN),
+    Ordering("OSN, Figure 5", "ACC", "WSN at c = 0.1 over c = 0.5", None, "superclass", _SPARSE_WSN, "wsn"),
 ]
 
 
