@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from avalanche_ext.experiments.runner import hardware
+from avalanche_ext.experiments.provenance import hardware
 from avalanche_ext.files import write_text
 
 RESULTS = Path(__file__).parent / "results"

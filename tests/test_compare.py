@@ -13,7 +13,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from avalanche_ext.experiments import catalog, figures, runner
+from avalanche_ext.experiments import catalog, figures, provenance, runner
 from avalanche_ext.experiments.cli import main
 from avalanche_ext.experiments.planning import plan_runs, protocol_file
 from avalanche_ext.experiments.settings import Job, Training
@@ -149,14 +149,31 @@ def test_a_stopped_run_resumes_at_its_task(compare, tmp_path, monkeypatch, strat
 
 
 @pytest.mark.parametrize(("second", "named"), [("slow", "fast; slow"), ("fast", "fast")])
-def test_a_resumed_run_names_each_machine_that_it_ran_on(compare, tmp_path, monkeypatch, second, named):
+def test_a_resumed_run_names_each_machine_and_commit_that_it_ran_on(compare, tmp_path, monkeypatch, second, named):
     monkeypatch.setattr(runner, "SAVE_AFTER_SECONDS", 0)
     monkeypatch.setenv("TASK_LOG", str(log := tmp_path / "log"))
     log.touch()
     for machine in ("fast", second):
-        monkeypatch.setattr(runner, "hardware", lambda run, machine=machine: machine)
+        monkeypatch.setattr(runner, "hardware", lambda device, machine=machine: machine)
+        monkeypatch.setattr(runner, "commit", lambda machine=machine: machine)
         _, runs = compare("--strategies tests.own_code.interrupted --tasks 3")
-    assert runs[0]["hardware"] == named
+    assert runs[0]["hardware"] == runs[0]["commit"] == named
+
+
+def test_the_commit_is_that_of_our_own_clone_and_shows_edits(tmp_path):
+    def git(*arguments):
+        command = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@example.org", *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+    (tmp_path / "installed").mkdir()
+    (tmp_path / "file").write_text("1")
+    for arguments in (["init"], ["add", "file"], ["commit", "-m", "first"], ["tag", "-a", "v1", "-m", "v1"]):
+        git(*arguments)
+    commit = provenance.commit.__wrapped__
+    assert commit(tmp_path) == git("rev-parse", "--short", "HEAD")
+    assert commit(tmp_path / "installed") is None
+    (tmp_path / "file").write_text("2")
+    assert commit(tmp_path).endswith("-dirty")
 
 
 def test_two_sweeps_cannot_share_a_folder(compare, tmp_path, capsys):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import shutil
 import time
 import warnings
@@ -21,6 +20,7 @@ from avalanche_ext.core.seeding import seed_globals
 from avalanche_ext.errors import DivergedError, InputError, NoRoomWarning
 from avalanche_ext.evaluation import ContinualMetrics, WandbLogger
 from avalanche_ext.experiments.building import Stream, all_at_once, build_strategy, build_stream, with_automatic_choices
+from avalanche_ext.experiments.provenance import commit, hardware
 from avalanche_ext.experiments.results import Record, failed_record, new_record
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.files import replacing, write_text
@@ -67,7 +67,7 @@ class _Runner:
         self.run, self.checkpoints, self.progress = with_automatic_choices(run, self.stream), checkpoints, progress
         self.metrics = ContinualMetrics(self.stream.scored_name, separate)
         self.seconds = 0.0
-        self.machines = [hardware(run)]
+        self.machines, self.commits = [hardware(run.device)], [commit()]
 
     def finish(self, stored: Record | None, project: str | None, folder: Path) -> Record:
         name = f"{self.run.label} seed {self.run.seed}"
@@ -107,6 +107,7 @@ class _Runner:
                     self._save(strategy)
         rows = [self._row(index) for index in range(len(self.metrics.rows))]
         measures = _measures(strategy) | {"hardware": "; ".join(self.machines)}
+        measures["commit"] = "; ".join(filter(None, self.commits)) or None
         return new_record(run, rows[0], rows[1:], self.seconds, measures)
 
     def _learn(self, strategy: Any, experience: Any) -> None:
@@ -143,7 +144,7 @@ class _Runner:
             with replacing(state) as draft:
                 save_checkpoint(strategy, draft)
         rows = [self._row(index) for index in range(done + 1)]
-        progress = {"rows": rows, "seconds": self.seconds, "machines": self.machines}
+        progress = {"rows": rows, "seconds": self.seconds, "machines": self.machines, "commits": self.commits}
         write_text(self.checkpoints / "progress.json", json.dumps(progress))
         (self.checkpoints / f"{done - 1}.state").unlink(missing_ok=True)
 
@@ -160,6 +161,7 @@ class _Runner:
             strategy.evaluator.metrics = [self.metrics]
         self.seconds = progress["seconds"]
         self.machines = list(dict.fromkeys([*progress.get("machines", []), *self.machines]))
+        self.commits = list(dict.fromkeys([*progress.get("commits", []), *self.commits]))
         self._recall(progress["rows"])
         return done
 
@@ -177,11 +179,3 @@ def _measures(strategy: Any) -> dict[str, Any]:
     if isinstance(strategy, DetectingStrategy):
         measures["similar_tasks"] = {str(task): layers for task, layers in strategy._similar().items()}
     return measures
-
-
-def hardware(run: Run | None = None) -> str:
-    if run is not None and run.device != "cpu":
-        return f"{torch.cuda.get_device_name(run.device)}, torch {torch.__version__}"
-    info = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
-    name = next((line.partition(":")[2].strip() for line in info if line.startswith("model name")), platform.machine())
-    return f"{name}, {os.cpu_count()} cores, torch {torch.__version__}"
