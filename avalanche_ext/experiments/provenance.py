@@ -21,7 +21,7 @@ def hardware(device: str = "cpu") -> str:
 
 @cache
 def commit(checkout: Path = CHECKOUT) -> str | None:
-    """Ends in "-dirty" if tracked files were edited. None for an installed copy, even one inside a user's repository."""
+    """Ends in "-dirty" if tracked files were edited. None for an installed copy, even inside another repository."""
     if not (checkout / ".git").exists():
         return None
     command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--exclude=*"]

@@ -59,6 +59,30 @@ class DroppedMaxPool(nn.Module):
         return a.add(b.maximum(c), alpha=p).add(b.minimum(c), alpha=p**2).add(d, alpha=p**3)
 
 
+def _normalised(x: Tensor, band: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the sum s of Krizhevsky's formula, and s to the power of -0.75."""
+    total = ((x * x) @ band).add_(1)
+    root = total.rsqrt()
+    scale = root.sqrt().mul_(root)
+    return x * scale, total, scale
+
+
+class _ResponseNorm(torch.autograd.Function):
+    """Passes over the activations half as often as autograd would."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, band: Tensor) -> Tensor:
+        output, total, scale = _normalised(x, band)
+        ctx.save_for_backward(x, band, total, scale)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        x, band, total, scale = ctx.saved_tensors
+        direct = gradients[0] * scale
+        return direct.addcmul_(x, (direct * x).div_(total) @ band.T, value=-1.5), None
+
+
 class ResponseNorm(nn.Module):
     """Local response norm with β = 0.75, as a product with a band matrix. Torch's own takes half of LeNet's step."""
 
@@ -72,5 +96,4 @@ class ResponseNorm(nn.Module):
             x.new_full((channels, channels), self.alpha / self.size).tril(self.size // 2).triu(-((self.size - 1) // 2))
         )
         x = x.movedim(1, -1)
-        root = ((x * x) @ band + 1).rsqrt()
-        return (x * (root * root.sqrt())).movedim(-1, 1)
+        return (_ResponseNorm.apply(x, band) if x.requires_grad else _normalised(x, band)[0]).movedim(-1, 1)
