@@ -6,6 +6,9 @@ from torch import Tensor, nn
 from avalanche_ext.core.subspace import NullSpace
 
 THRESHOLD_FROM = 2048
+# Every layer's scores start in one range. Adam's steps ignore scale, so the narrow range of a wide layer's initial
+# weights would let one step redraw much of its mask, which switches its ReLUs off for good.
+SCORE_RANGE = 0.25
 
 
 def top_share(values: Tensor, share: float, among: Tensor | None = None) -> Tensor:
@@ -39,11 +42,10 @@ class MaskedWeight:
         self._trainable = torch.ones_like(self.dense, dtype=torch.uint8)
         self._shared = torch.zeros_like(self._trainable)
         self._pull = torch.zeros_like(self.dense)
-        # Scores on the scale of a freshly initialised weight, ordered so that `start` is the first mask.
         self.scores = torch.rand_like(self.dense, dtype=torch.float32)
-        if start is not None:
+        if start is not None:  # ordered so that `start` is the first mask
             self.scores.copy_(torch.where(start, 1 - density * self.scores, (1 - density) * self.scores))
-        self.scores *= weight[0].numel() ** -0.5
+        self.scores *= SCORE_RANGE
         self._sampled = torch.randint(weight.numel(), (THRESHOLD_FROM,), device=weight.device)
         self._show(top_share(self.scores, density) if start is None else start)
 
