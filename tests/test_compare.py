@@ -233,7 +233,7 @@ def test_the_catalog_lists_each_strategys_real_arguments():
 def test_protocols_hold_only_known_names(protocol):
     options = {option for entry in catalog.STRATEGIES.values() for option in entry.options.split()}
     for benchmark, section in protocol_file(protocol).items():
-        assert set(section) <= {*Training.model_fields, *options, "strategies"}
+        assert set(section) <= {*Training.model_fields, *options, "strategies", "benchmark_args"}
         for strategy, values in section.get("strategies", {}).items():
             assert set(values) <= {*Training.model_fields, *catalog.STRATEGIES[strategy].options.split()}
         assert benchmark == "all" or plan_runs(Job(benchmark=benchmark, protocol=protocol))
@@ -249,7 +249,7 @@ def test_paper_picks_each_methods_own_protocol():
     assert (stil.protocol, stil.epochs, stil.heads, stil.options["energy"]) == (
         "stil-paper",
         5,
-        "one",
+        "per-task",
         [0.95, 0.99, 0.99],
     )
     assert (plus.heads, osn.protocol, osn.epochs, osn.optimizer) == ("per-task", "osn-paper", 15, "adam")

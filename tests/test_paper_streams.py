@@ -15,9 +15,8 @@ from PIL import Image
 
 from avalanche_ext import models, streams
 from avalanche_ext.errors import InputError
-from avalanche_ext.models.layers import Dropout, DroppedMaxPool, ResponseNorm
+from avalanche_ext.models.layers import Dropout, DroppedMaxPool, ResponseNorm, use_batch_statistics
 from avalanche_ext.streams.papers import SUPERCLASSES
-from benchmarks import released_alexnet
 from tests.helpers import data_of
 from tests.test_loading_batches import write_idx
 
@@ -110,6 +109,24 @@ def test_class_splits_are_disjoint_seeded_and_labelled_alike_in_both_parts(data)
     assert all(len({superclass[c] for c in task}) == 1 for task in original_classes(streams.cifar100_superclass(data)))
 
 
+def test_released_streams_differ_as_the_released_code_does(data, monkeypatch):
+    monkeypatch.setattr(torchvision.datasets.SVHN, "_check_integrity", lambda _: True)
+    cifar = streams.cifar100(data, seed=3, released=True).parts
+    assert cifar[1].test.x[:, 0, 0, 0].tolist() == list(range(10, 20))
+    assert cifar[0].train.mean.shape == (1, 3, 1, 1)
+    padded = streams.five_datasets(data, tasks=2, released=True).parts[1].train.x
+    assert torch.equal(padded[:, :1, 2:-2, 2:-2], streams.pmnist(data).parts[0].train.x)
+    assert len(streams.emnist_femnist(data, released=True).train_stream) == 20
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_only_the_released_tiny_imagenet_is_augmented_and_only_in_training(data, released):
+    benchmark = streams.tiny_imagenet(data, tasks=1, released=released)
+    train, test = benchmark.train_stream[0].dataset, benchmark.test_stream[0].dataset
+    varies = [not all(torch.equal(d[0][0], d[0][0]) for _ in range(5)) for d in (train.train(), train.eval(), test)]
+    assert varies == [released, False, False]
+
+
 def test_a_permutation_is_shared_by_a_tasks_two_parts_and_by_no_other_task(data):
     first, second = streams.pmnist(data, tasks=2).parts
     assert torch.equal(first.train.permutation, first.test.permutation)
@@ -174,11 +191,11 @@ def test_pooling_in_evaluation_is_the_expectation_of_pooling_in_training():
     torch.testing.assert_close(layer(x.repeat(40_000, 1, 1, 1)).mean(0), layer.eval()(x)[0], atol=0.05, rtol=0)
 
 
-def test_the_released_alexnet_trains_as_ours_but_its_predictions_depend_on_the_test_batch():
+def test_batch_statistics_leave_training_alone_but_predictions_depend_on_the_test_batch():
     x, features = torch.randn(8, 3, 32, 32), []
-    for build in (lambda *given: models.alexnet(*given)[:-1], lambda *given: released_alexnet.alexnet(*given).body):
+    for prepare in (lambda _: None, use_batch_statistics):
         torch.manual_seed(0)
-        body = build((3, 32, 32), 5, 0.1)
+        prepare(body := models.alexnet((3, 32, 32), 5, 0.1)[:-1])
         torch.manual_seed(1)
         features.append((body(x), body.eval()(x)[:4], body(x[:4])))
     (ours, ours_in_whole, ours_in_half), (released, released_in_whole, released_in_half) = features

@@ -15,7 +15,6 @@ from typing import Any, cast
 
 import torch
 from avalanche.benchmarks.scenarios import CLScenario, DatasetExperience, EagerCLStream
-from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 
@@ -25,8 +24,10 @@ from avalanche_ext.compat.loop import Loop
 from avalanche_ext.core.seeding import generator, seed_globals
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import catalog
+from avalanche_ext.experiments.schedules import schedule_plugins
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.models import MultiHead
+from avalanche_ext.models.layers import use_batch_statistics
 from avalanche_ext.streams import from_archive
 from avalanche_ext.streams.tasks import first, make_benchmark
 
@@ -98,7 +99,7 @@ def data_checksum(run: Run) -> str:
     _benchmark.cache_clear()  # The files may have changed since an earlier job in this process.
     benchmark, digest = build_benchmark(run, 0), hashlib.sha256()
     if hasattr(benchmark, "parts"):
-        digest.update(repr([part and part.checksum() for task in benchmark.parts for part in task]).encode())
+        digest.update(repr([part and part.checksum() for task in benchmark.parts for part in task[:3]]).encode())
     else:
         for experience in (*benchmark.train_stream, *benchmark.test_stream):
             dataset = experience.dataset.eval()
@@ -124,6 +125,8 @@ def build_stream(run: Run) -> Stream:
         scored = list(benchmark.streams["valid"])
     else:
         train, scored = _set_validation_aside(train)
+    if run.statistics == "batch":  # A batch of one class would be normalised into nonsense.
+        scored = _shuffled(scored)
     return Stream(train, scored[: len(train)], tuple(train[0].dataset[0][0].shape), class_count)
 
 
@@ -136,6 +139,13 @@ def _set_validation_aside(experiences: list[Any]) -> tuple[list[Any], list[Any]]
         streams["scored"].append(_like(experience, experience.dataset.subset(order[:count])))
     split = CLScenario([EagerCLStream(name, parts) for name, parts in streams.items()])
     return list(split.streams["train"]), list(split.streams["scored"])
+
+
+def _shuffled(experiences: list[Any]) -> list[Any]:
+    orders = [torch.randperm(len(e.dataset), generator=generator("scoring")).tolist() for e in experiences]
+    parts = [_like(e, e.dataset.subset(order)) for e, order in zip(experiences, orders, strict=True)]
+    name = experiences[0].origin_stream.name
+    return list(CLScenario([EagerCLStream(name, parts)]).streams[name])
 
 
 def all_at_once(experiences: list[Any]) -> Any:
@@ -162,9 +172,12 @@ def build_model(run: Run, stream: Stream) -> nn.Module:
     offered = {"input_shape": stream.input_shape, "input_size": math.prod(stream.input_shape)}
     offered |= dict.fromkeys(("classes", "num_classes"), stream.classes)
     given = {} if run.width == 1 else {"width": run.width}
+    offered |= catalog.MODELS[run.model].fixed if run.model in catalog.MODELS else {}
     model = _call(run.model, resolve("model", run.model, catalog.MODELS), offered, given)
     if not isinstance(model, nn.Module):
         raise InputError(f"{run.model} returned a {type(model).__name__}. It must return a torch.nn.Module.")
+    if run.statistics == "batch":
+        use_batch_statistics(model)
     if run.model in catalog.MODELS and run.heads == "per-task":
         assert isinstance(model, nn.Sequential)
         return MultiHead(model[:-1], cast(nn.Linear, model[-1]).in_features, stream.classes)
@@ -184,15 +197,16 @@ def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")
         evaluator = EvaluationPlugin(metrics, collect_all=False)
+    fitting = EVAL_BATCH_VALUES // math.prod(stream.input_shape)
     arguments = {
         "model": model,
         "optimizer": optimizer,
         "criterion": nn.CrossEntropyLoss(),
         "train_mb_size": run.batch_size,
         "train_epochs": run.epochs,
-        "eval_mb_size": max(run.batch_size, EVAL_BATCH_VALUES // math.prod(stream.input_shape)),
+        "eval_mb_size": run.batch_size if run.statistics == "batch" else max(run.batch_size, fitting),
         "device": run.device,
-        "plugins": [CosineSchedule(run.lr)] if run.schedule == "cosine" else [],
+        "plugins": schedule_plugins(run),
         "evaluator": evaluator,
     }
     if inspect.isclass(make) and issubclass(make, Loop):
@@ -201,22 +215,3 @@ def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
         return make(**arguments, **run.options)
     except (TypeError, InputError) as error:
         raise InputError(f"Cannot build {run.label}: {error} Check its arguments.") from None
-
-
-class CosineSchedule(SupervisedPlugin):
-    """Lowers the learning rate from `lr` to 0 over each task, step by step."""
-
-    def __init__(self, lr: float) -> None:
-        super().__init__()
-        self.lr = lr
-
-    def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
-        done = strategy.clock.train_exp_iterations / (len(strategy.dataloader) * strategy.train_epochs)
-        self._set(strategy, (1 + math.cos(math.pi * done)) / 2)
-
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self._set(strategy, 1)
-
-    def _set(self, strategy: Any, factor: float) -> None:
-        for group in strategy.optimizer.param_groups:
-            group["lr"] = self.lr * factor

@@ -13,17 +13,17 @@ _OURS = "pretrained allow_revisit"
 _MASKS = f"{_OURS} density score_lr"
 _SHARING = f"{_MASKS} shared_fraction rho mixup_weight mixup_alpha"
 _DETECTOR = "kept_samples similarity_threshold"
-_STIL = "similarity_rule layer_wise similarity_loss transfer_head open_similar patience refresh_statistics"
+_STIL = "top_k similarity_rule layer_wise similarity_loss transfer_head open_similar patience refresh_statistics"
 _BASELINES = "avalanche_ext.compat.baselines"
 
 STRATEGIES = {
-    "stil": Entry("avalanche_ext.STIL", f"{_OURS} energy basis_samples {_DETECTOR} {_STIL}"),
+    "stil": Entry("avalanche_ext.STIL", f"{_OURS} energy energy_step basis_samples {_DETECTOR} {_STIL}"),
     "osn": Entry("avalanche_ext.OSN", f"{_SHARING} energy basis_samples"),
     "stil+": Entry(
         "avalanche_ext.STILPlus", f"{_OURS} task_bytes forward_transfer backward_transfer blend {_DETECTOR}"
     ),
     "osn+": Entry("avalanche_ext.OSNPlus", f"{_SHARING} task_bytes forward_transfer"),
-    "gpm": Entry("avalanche_ext.GPM", f"{_OURS} energy basis_samples"),
+    "gpm": Entry("avalanche_ext.GPM", f"{_OURS} energy energy_step basis_samples"),
     "wsn": Entry("avalanche_ext.WSN", _MASKS),
     "one": Entry("avalanche_ext.ONE"),
     "one-warm": Entry("avalanche_ext.ONE", fixed={"warm_start": True}),
@@ -64,6 +64,7 @@ MODELS = {
     "alexnet": Entry("avalanche_ext.models.alexnet"),
     "lenet5": Entry("avalanche_ext.models.lenet5"),
     "reduced-resnet18": Entry("avalanche_ext.models.reduced_resnet18"),
+    "strided-resnet18": Entry("avalanche_ext.models.reduced_resnet18", fixed={"stride": 2}),
     "tiny-imagenet-net": Entry("avalanche_ext.models.tiny_imagenet_net"),
 }
 

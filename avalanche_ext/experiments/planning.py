@@ -82,6 +82,7 @@ def _run(job: Job, protocol: str, label: str, strategy: str, chosen: dict[str, A
     general = [sections.get("all", {}), sections.get(job.benchmark, {})]
     for section in general + [part.get("strategies", {}).get(strategy, {}) for part in general]:
         values |= section
+    stream = values.get("benchmark_args", {}) | job.benchmark_args
     values = {
         key: value for key, value in values.items() if key in Training.model_fields or _takes_option(strategy, key)
     }
@@ -94,7 +95,7 @@ def _run(job: Job, protocol: str, label: str, strategy: str, chosen: dict[str, A
     if strategy in catalog.STRATEGIES:
         options = {key: _typed(key, value) for key, value in options.items()}
     training = {key: value for key, value in values.items() if key in Training.model_fields}
-    shared = job.model_dump(include=set(Shared.model_fields)) | {"protocol": protocol}
+    shared = job.model_dump(include=set(Shared.model_fields)) | {"protocol": protocol, "benchmark_args": stream}
     return Run.checked({**shared, **training, "label": label, "strategy": strategy, "options": options, "seed": seed})
 
 

@@ -53,7 +53,12 @@ class Training(Settings):
     lr: Amount = 1e-3
     momentum: Amount = 0
     weight_decay: Amount = 0
-    schedule: Literal["cosine", "constant"] = "cosine"
+    schedule: Literal["cosine", "constant", "plateau"] = "cosine"
+    plateau_epochs: Count = 6
+    plateau_factor: Annotated[Amount, Field(gt=1)] = 2
+    min_lr: Amount = 1e-5
+    held_out: Annotated[Amount, Field(gt=0, le=0.5)] = 0.05
+    statistics: Literal["running", "batch"] = "running"
 
     @field_validator("model")
     @classmethod
@@ -130,7 +135,10 @@ class Run(Shared, Training):
 
     def settings(self) -> dict[str, Any]:
         """The checksum stands for the data, wherever it lies."""
-        return self.model_dump(exclude={"data"})
+        unused = set() if self.schedule == "plateau" else {"plateau_epochs", "plateau_factor", "min_lr", "held_out"}
+        # Left out, so that a run stored before this setting existed keeps its key.
+        unused |= {"statistics"} if self.statistics == "running" else set()
+        return self.model_dump(exclude={"data", *unused})
 
     @property
     def key(self) -> str:

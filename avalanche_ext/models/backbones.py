@@ -51,13 +51,13 @@ def lenet5(input_shape: Sequence[int], classes: int, width: float = 1) -> nn.Seq
     return _with_dense_layers(layers, input_shape, [_scaled(800, width), _scaled(500, width)], classes)
 
 
-def reduced_resnet18(input_shape: Sequence[int], classes: int, width: float = 1) -> nn.Sequential:
-    """ResNet-18 with 20 base channels."""
+def reduced_resnet18(input_shape: Sequence[int], classes: int, width: float = 1, stride: int = 1) -> nn.Sequential:
+    """ResNet-18 with 20 base channels. `stride` is the first convolution's: STIL's code has 2 on MiniImageNet."""
     channels = base = _scaled(20, width)
-    layers: list[nn.Module] = [*_normed_convolution(input_shape[0], base, 3, 1), nn.ReLU()]
+    layers: list[nn.Module] = [*_normed_convolution(input_shape[0], base, 3, stride), nn.ReLU()]
     for stage in range(4):
-        for stride in (2 if stage else 1, 1):
-            layers.append(ResidualBlock(channels, channels := base * 2**stage, stride))
+        for block_stride in (2 if stage else 1, 1):
+            layers.append(ResidualBlock(channels, channels := base * 2**stage, block_stride))
     return _with_dense_layers([*layers, nn.AvgPool2d(2)], input_shape, [], classes)
 
 

@@ -43,6 +43,8 @@ class DroppedMaxPool(nn.Module):
     input, and running statistics no longer fit. The published code hides that by normalising each test batch.
     """
 
+    expected_value = True
+
     def __init__(self, p: float) -> None:
         super().__init__()
         self.p = p
@@ -52,11 +54,23 @@ class DroppedMaxPool(nn.Module):
         if self.training:
             return nn.functional.max_pool2d(_DropBeforeRelu.apply(x, p), 2).relu() / (1 - p)
         x = x.relu()
+        if not self.expected_value:
+            return nn.functional.max_pool2d(x, 2)
         a, b, c, d = x[..., :-1:2, :-1:2], x[..., :-1:2, 1::2], x[..., 1::2, :-1:2], x[..., 1::2, 1::2]
         a, b, c, d = a.maximum(b), a.minimum(b), c.maximum(d), c.minimum(d)
         a, c, b, d = a.maximum(c), a.minimum(c), b.maximum(d), b.minimum(d)
         # The k-th largest value wins if the k - 1 above it are dropped; its own survival cancels its scaling.
         return a.add(b.maximum(c), alpha=p).add(b.minimum(c), alpha=p**2).add(d, alpha=p**3)
+
+
+def use_batch_statistics(model: nn.Module) -> None:
+    """Evaluate as GPM's and STIL's released code does: each batch is normalised by its own statistics."""
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.track_running_stats = False
+            layer.running_mean = layer.running_var = layer.num_batches_tracked = None
+        elif isinstance(layer, DroppedMaxPool):
+            layer.expected_value = False
 
 
 def _normalised(x: Tensor, band: Tensor) -> tuple[Tensor, Tensor, Tensor]:

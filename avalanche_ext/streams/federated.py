@@ -46,16 +46,23 @@ def mixed(data: Data = None, tasks: int | None = None, seed: int = 0) -> CLScena
     return _shuffled(_shards(data) + dissimilar, tasks, seed)
 
 
-def emnist_femnist(data: Data = None, tasks: int | None = None, seed: int = 0) -> CLScenario:
-    """STIL's first mixed stream: balanced EMNIST's 47 classes in ten tasks, and F-EMNIST-1."""
-    similar = _femnist_tasks(data, 10, seed)
+def emnist_femnist(data: Data = None, tasks: int | None = None, seed: int = 0, released: bool = False) -> CLScenario:
+    """STIL's first mixed stream: balanced EMNIST's 47 classes in ten tasks, and F-EMNIST-1.
+
+    `released` cuts EMNIST to 6,000 training and 800 test images, and takes `femnist10`'s shards as F-EMNIST-1.
+    """
+    similar, emnist = _shards(data) if released else _femnist_tasks(data, 10, seed), load("emnist", data)
+    if released:
+        draws = generator(seed, "samples")
+        train, test = (torch.randperm(len(part), generator=draws) for part in (emnist.train, emnist.test))
+        emnist = Task(emnist.train.select(train[:6000]), emnist.test.select(test[:800]))
     groups = torch.randperm(47, generator=generator(seed, "classes")).tensor_split(10)
-    return _shuffled(by_classes(load("emnist", data), groups) + similar, tasks, seed)
+    return _shuffled(by_classes(emnist, groups) + similar, tasks, seed)
 
 
-def cifar100_fceleba(data: Data = None, tasks: int | None = None, seed: int = 0) -> CLScenario:
-    """STIL's second mixed stream: Split CIFAR-100 and F-CelebA-1."""
-    return _shuffled(_fceleba_tasks(data, 10, seed) + cifar100_tasks(data, None, seed, 10), tasks, seed)
+def cifar100_fceleba(data: Data = None, tasks: int | None = None, seed: int = 0, released: bool = False) -> CLScenario:
+    """STIL's second mixed stream: Split CIFAR-100, which `released` is passed to, and F-CelebA-1."""
+    return _shuffled(_fceleba_tasks(data, 10, seed) + cifar100_tasks(data, None, seed, 10, released), tasks, seed)
 
 
 def _shuffled(parts: Sequence[Task], tasks: int | None, seed: int) -> CLScenario:

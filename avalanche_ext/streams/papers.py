@@ -1,6 +1,7 @@
 """The papers' streams of dissimilar tasks. `tasks` takes the first few, and `seed` draws permutations and splits.
 
 `data` is a folder, or an archive of the one data set needed. Without it, torchvision downloads what it can.
+`released` prepares a stream as the code released with GPM, WSN and STIL does, where that differs from ours.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from avalanche.benchmarks.scenarios import CLScenario
 from sklearn.datasets import load_digits
+from torchvision.transforms import Compose, RandomCrop, RandomHorizontalFlip
 
 from avalanche_ext.core.seeding import generator
 from avalanche_ext.errors import InputError
@@ -17,7 +19,7 @@ from avalanche_ext.streams.archives import from_arrays
 from avalanche_ext.streams.image_files import DecodedImages, ImageFiles, class_files, subfolders
 from avalanche_ext.streams.own_data import set_test_aside
 from avalanche_ext.streams.sources import Data, load, locate
-from avalanche_ext.streams.tasks import Task, by_classes, first, make_benchmark, permuted
+from avalanche_ext.streams.tasks import Task, by_classes, first, make_benchmark, normalised_by_channel, permuted
 
 # The superclass of each of CIFAR-100's classes.
 SUPERCLASSES = (
@@ -40,14 +42,20 @@ def pmnist(data: Data = None, tasks: int = 10, seed: int = 0) -> CLScenario:
     return _permutations(load("mnist", data), tasks, seed)
 
 
-def cifar100(data: Data = None, tasks: int | None = None, seed: int = 0, classes_per_task: int = 10) -> CLScenario:
-    """Split CIFAR-100, its classes in random order. Two classes per task make CIFAR-100-50."""
-    return make_benchmark(cifar100_tasks(data, tasks, seed, classes_per_task))
+def cifar100(
+    data: Data = None, tasks: int | None = None, seed: int = 0, classes_per_task: int = 10, released: bool = False
+) -> CLScenario:
+    """Split CIFAR-100, its classes in random order. Two classes per task make CIFAR-100-50.
+
+    `released` takes the classes in their own order, and normalises each channel on its own.
+    """
+    return make_benchmark(cifar100_tasks(data, tasks, seed, classes_per_task, released))
 
 
-def cifar100_tasks(data: Data, tasks: int | None, seed: int, classes_per_task: int) -> list[Task]:
-    groups = torch.randperm(100, generator=generator(seed, "classes")).split(classes_per_task)
-    return by_classes(load("cifar100", data), first(groups, tasks))
+def cifar100_tasks(data: Data, tasks: int | None, seed: int, classes_per_task: int, released: bool) -> list[Task]:
+    order = torch.arange(100) if released else torch.randperm(100, generator=generator(seed, "classes"))
+    whole = load("cifar100", data)
+    return by_classes(normalised_by_channel(whole) if released else whole, first(order.split(classes_per_task), tasks))
 
 
 def cifar100_superclass(data: Data = None, tasks: int | None = None, seed: int = 0) -> CLScenario:
@@ -57,13 +65,13 @@ def cifar100_superclass(data: Data = None, tasks: int | None = None, seed: int =
     return make_benchmark(by_classes(load("cifar100", data), first(groups, tasks)))
 
 
-def five_datasets(data: Data = None, tasks: int | None = None) -> CLScenario:
-    """CIFAR-10, MNIST, SVHN, Fashion-MNIST and notMNIST, all as 3×32×32."""
+def five_datasets(data: Data = None, tasks: int | None = None, released: bool = False) -> CLScenario:
+    """CIFAR-10, MNIST, SVHN, Fashion-MNIST and notMNIST, all as 3×32×32. `released` pads both MNISTs."""
 
     def task(name: str) -> Task:
         if name != "notmnist":
             whole = load(name, data)
-            return Task(whole.train.resized(3, 32), whole.test.resized(3, 32))
+            return Task(whole.train.resized(3, 32, released), whole.test.resized(3, 32, released))
         hint = (
             "Unpack notMNIST_small.tar.gz from yaroslavvb.com/upload/notMNIST there, and delete its two empty images."
         )
@@ -80,8 +88,11 @@ def mini_imagenet(data: Data = None, tasks: int | None = None, seed: int = 0) ->
     return make_benchmark(_file_tasks(files["train"], files["test"], _fives(list(files["train"]), tasks, seed), 84))
 
 
-def tiny_imagenet(data: Data = None, tasks: int | None = None, seed: int = 0) -> CLScenario:
-    """200 classes at 64×64 in 40 tasks. The test images have no public labels, so the validation images test."""
+def tiny_imagenet(data: Data = None, tasks: int | None = None, seed: int = 0, released: bool = False) -> CLScenario:
+    """200 classes at 64×64 in 40 tasks. The test images have no public labels, so the validation images test.
+
+    `released` trains on random crops and flips.
+    """
     root = locate(data, "tiny-imagenet-200", "Unpack cs231n.stanford.edu/tiny-imagenet-200.zip there.")
     train: dict[str, list[Path]] = class_files(root / "train")
     test: dict[str, list[Path]] = {name: [] for name in subfolders(root / "train")}
@@ -92,7 +103,9 @@ def tiny_imagenet(data: Data = None, tasks: int | None = None, seed: int = 0) ->
             test[name].append(root / "val" / "images" / image)
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"Cannot read {annotations} ({error!r}). Unpack tiny-imagenet-200.zip again.") from None
-    return make_benchmark(_file_tasks(train, test, _fives(list(train), tasks, seed), 64))
+    augment = Compose([RandomCrop(64, padding=4), RandomHorizontalFlip()]) if released else None
+    parts = _file_tasks(train, test, _fives(list(train), tasks, seed), 64)
+    return make_benchmark([part._replace(augment=augment) for part in parts])
 
 
 def _permutations(whole: Task, tasks: int, seed: int) -> CLScenario:

@@ -1,7 +1,7 @@
 """Images in memory, and lists of tasks as Avalanche benchmarks."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -23,8 +23,8 @@ class Images(WholeBatchDataset):
 
     x: Tensor
     y: Tensor
-    mean: float = 0.0
-    std: float = 1.0
+    mean: float | Tensor = 0.0
+    std: float | Tensor = 1.0
     permutation: Tensor | None = None
 
     def __len__(self) -> int:
@@ -46,8 +46,8 @@ class Images(WholeBatchDataset):
         part = self.select(torch.isin(self.y, classes))
         return replace(part, y=torch.searchsorted(classes.sort().values, part.y))
 
-    def resized(self, channels: int, size: int) -> Self:
-        x = self.x
+    def resized(self, channels: int, size: int, by_padding: bool = False) -> Self:
+        x = F.pad(self.x, [(size - self.x.shape[-1]) // 2] * 4) if by_padding else self.x
         if x.shape[-2:] != (size, size):
             x = F.interpolate(x, size, mode="bilinear", antialias=True)
         return replace(self, x=x.expand(-1, channels, -1, -1))
@@ -57,6 +57,7 @@ class Task(NamedTuple):
     train: Any
     test: Any
     valid: Any = None
+    augment: Callable[[Tensor], Tensor] | None = None  # applied to each training sample, and only in training
 
 
 def normalised(train: Images, test: Images) -> Task:
@@ -64,6 +65,11 @@ def normalised(train: Images, test: Images) -> Task:
     pixels = train.x[:: max(1, len(train) // 2000)].float()
     mean, std = float(pixels.mean()), float(pixels.std()) or 1.0
     return Task(replace(train, mean=mean, std=std), replace(test, mean=mean, std=std))
+
+
+def normalised_by_channel(task: Task) -> Task:
+    std, mean = torch.std_mean(task.train.x[:: max(1, len(task.train) // 2000)].float(), dim=(0, 2, 3), keepdim=True)
+    return Task(*(replace(part, mean=mean, std=std.where(std > 0, 1)) for part in (task.train, task.test)))
 
 
 def permuted(task: Task, generator: torch.Generator) -> Task:
@@ -90,9 +96,11 @@ def make_benchmark(tasks: Sequence[Task], task_labels: bool = True) -> CLScenari
         if empty := [index for index, part in enumerate(parts) if not len(part)]:
             raise InputError(f"Task {empty[0]} has no {name} samples. Check that the data holds all its classes.")
     labels = [index * task_labels for index in range(len(tasks))]
-    benchmark = benchmark_from_datasets(
-        **{name: list(map(_labelled, parts, labels)) for name, parts in streams.items()}
-    )
+    datasets = {name: list(map(_labelled, parts, labels)) for name, parts in streams.items()}
+    for index, task in enumerate(tasks):
+        if task.augment is not None:
+            datasets["train"][index] = datasets["train"][index].replace_current_transform_group((task.augment, None))
+    benchmark = benchmark_from_datasets(**datasets)
     for name, parts in streams.items():
         for experience, part, label in zip(benchmark.streams[name], parts, labels, strict=True):
             experience.task_label, experience.task_labels = label, [label]

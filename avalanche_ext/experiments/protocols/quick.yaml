@@ -79,4 +79,6 @@ mixed:
 
 cifar100-50: {model: alexnet, width: 0.5, epochs: 12}
 cifar100-superclass: {model: lenet5, width: 0.5, epochs: 12}
+tiny-imagenet: {model: tiny-imagenet-net, width: 0.25, epochs: 6}
+mini-imagenet: {model: strided-resnet18, width: 0.5, epochs: 5}
 folder: {batch_size: 32}

@@ -1,13 +1,13 @@
-# STIL's Table 4 and Appendix B. Lines marked "ours" are choices that the paper leaves open.
+# STIL's Table 4 and Appendix B. What the paper leaves open is marked "released", from the code released with STIL and
+# GPM, or "ours". θ (0.70 to 0.95 in Table 4) belongs to similarity_rule=printed. The default, calibrated rule is ours.
 all:
   optimizer: sgd
-  momentum: 0 # ours
-  schedule: constant # ours
   batch_size: 64
-  patience: 6 # ours: the paper stops early but does not say when
-  # θ (0.70 to 0.95 in Table 4) belongs to similarity_rule=printed. The default, calibrated rule is ours.
+  momentum: 0
+  schedule: plateau # released, with the default plateau_epochs, plateau_factor, min_lr and held_out
   strategies:
-    # These need task labels, so they keep a head per task where the paper has one head.
+    # These need task labels, so they keep a head per task where the paper has one head. STIL's code has both too.
+    stil: {heads: per-task}
     stil+: {heads: per-task}
     osn+: {heads: per-task}
     osn: {heads: per-task}
@@ -16,15 +16,83 @@ all:
     one-warm: {heads: per-task}
     one-rounded: {heads: per-task}
 
-# Ours: all of MNIST. We take Appendix B's 6,000 training samples as a misprint.
-pmnist: {model: mlp, heads: one, batch_size: 10, epochs: 5, lr: 0.01, energy: [0.95, 0.99, 0.99]}
-cifar100: {model: alexnet, epochs: 100, lr: 0.01, energy: 0.97}
-cifar100-superclass: {model: lenet5, epochs: 100, lr: 0.01, energy: 0.98}
-mini-imagenet: {model: reduced-resnet18, epochs: 200, lr: 0.1, energy: 0.985}
-5-datasets: {model: reduced-resnet18, epochs: 100, lr: 0.1, energy: 0.965}
-femnist-1: {model: reduced-resnet18, epochs: 50, lr: 0.1, energy: 0.965}
-femnist-2: {model: reduced-resnet18, epochs: 50, lr: 0.1, energy: 0.965}
-fceleba-1: {model: mlp, heads: one, epochs: 50, lr: 0.01, energy: [0.95, 0.99, 0.99]}
-fceleba-2: {model: mlp, heads: one, epochs: 50, lr: 0.01, energy: [0.95, 0.99, 0.99]}
-emnist-femnist: {model: mlp, epochs: 50, lr: 0.01, energy: [0.95, 0.99, 0.99]}
-cifar100-fceleba: {model: mlp, epochs: 50, lr: 0.01, energy: [0.95, 0.99, 0.99]}
+pmnist: # Ours: all of MNIST. We take Appendix B's 6,000 training samples as a misprint.
+  model: mlp
+  heads: one
+  batch_size: 10
+  epochs: 5
+  lr: 0.01
+  energy: [0.95, 0.99, 0.99]
+  schedule: constant # released. In five epochs no plateau can end.
+
+cifar100:
+  model: alexnet
+  epochs: 100
+  lr: 0.01
+  energy: 0.97
+  # released:
+  benchmark_args: {released: true}
+  statistics: batch
+  energy_step: 0.003
+  basis_samples: 125
+  strategies:
+    stil: {momentum: 0.7, min_lr: 5e-6}
+
+cifar100-superclass:
+  model: lenet5
+  epochs: 100
+  lr: 0.01
+  energy: 0.98
+  # released:
+  energy_step: 0.001
+  basis_samples: 125
+
+femnist-1: &resnet
+  model: reduced-resnet18
+  epochs: 50
+  lr: 0.1
+  energy: 0.965
+  # released:
+  statistics: batch
+  momentum: 0.3
+  plateau_epochs: 5
+  plateau_factor: 3
+  min_lr: 1e-3
+  basis_samples: 100
+femnist-2: *resnet
+femnist10: *resnet # the released code's F-EMNIST-1
+
+5-datasets:
+  <<: *resnet
+  epochs: 100
+  benchmark_args: {released: true}
+
+mini-imagenet:
+  <<: *resnet
+  epochs: 200
+  energy: 0.985
+  # released:
+  model: strided-resnet18
+  momentum: 0
+  min_lr: 1e-5
+  held_out: 0.02
+
+fceleba-1: &celeba
+  model: mlp
+  heads: one
+  epochs: 50
+  lr: 0.01
+  energy: [0.95, 0.99, 0.99]
+  momentum: 0.9 # released
+fceleba-2: *celeba
+
+emnist-femnist: &mixed
+  model: mlp
+  epochs: 50
+  lr: 0.01
+  energy: [0.95, 0.99, 0.99]
+  # released:
+  momentum: 0.9
+  held_out: 0.1
+  benchmark_args: {released: true}
+cifar100-fceleba: *mixed

@@ -1,0 +1,88 @@
+"""Learning-rate schedules that start afresh with each task, for any strategy."""
+
+import math
+from typing import Any
+
+import torch
+from avalanche.core import SupervisedPlugin
+from avalanche.models import avalanche_forward
+
+from avalanche_ext.compat.batches import read
+from avalanche_ext.core.slots import Slots, Values
+from avalanche_ext.experiments.settings import Run
+
+
+def schedule_plugins(run: Run) -> list[SupervisedPlugin]:
+    if run.schedule == "plateau":
+        return [PlateauSchedule(run)]
+    return [CosineSchedule(run.lr)] if run.schedule == "cosine" else []
+
+
+def _set_rate(strategy: Any, rate: float) -> None:
+    for group in strategy.optimizer.param_groups:
+        group["lr"] = rate
+
+
+class CosineSchedule(SupervisedPlugin):
+    """Lowers the learning rate from `lr` to 0 over each task, step by step."""
+
+    def __init__(self, lr: float) -> None:
+        super().__init__()
+        self.lr = lr
+
+    def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        done = strategy.clock.train_exp_iterations / (len(strategy.dataloader) * strategy.train_epochs)
+        _set_rate(strategy, self.lr * ((1 + math.cos(math.pi * done)) / 2))
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        _set_rate(strategy, self.lr)
+
+
+class PlateauSchedule(SupervisedPlugin):
+    """Holds out part of each task, and divides the rate whenever the loss on it has stopped falling. The task ends
+    once the rate is under `min_lr`, or at its last epoch, on the weights with the lowest held-out loss.
+    """
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.lr, self.min_lr, self.share = run.lr, run.min_lr, run.held_out
+        self.patience, self.factor = run.plateau_epochs, run.plateau_factor
+        self._reset()
+
+    def _reset(self) -> None:
+        self._held_out: list[Any] = []
+        self._best: Values = {}
+        self._best_loss, self._waited, self._rate = math.inf, 0, self.lr
+
+    def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+        self._reset()
+        dataset = strategy.adapted_dataset
+        order, count = torch.randperm(len(dataset)), max(2, round(self.share * len(dataset)))
+        # Even batches, because a last one of a single sample has no statistics of its own.
+        batches = order[:count].tensor_split(math.ceil(count / max(strategy.train_mb_size, 4)))
+        self._held_out = [next(read(dataset.eval(), batch, len(batch))) for batch in batches]
+        strategy.adapted_dataset = dataset.subset(order[count:].tolist()).train()
+
+    def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        slots = Slots(strategy.model)
+        with slots.showing({}):
+            loss = sum(len(batch[0]) * self._loss(strategy, batch) for batch in self._held_out)
+        self._waited += 1
+        if loss < self._best_loss:
+            self._best, self._best_loss, self._waited = slots.snapshot(), loss, 0
+        elif self._waited == self.patience:
+            self._rate, self._waited = self._rate / self.factor, 0
+            _set_rate(strategy, self._rate)
+        # Our strategies have stored the task by the time that this plugin hears of its end.
+        if self._rate < min(self.min_lr, self.lr) or strategy.clock.train_exp_epochs == strategy.train_epochs - 1:
+            slots.assign(self._best)
+            strategy.stop_training()
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        self._reset()
+        _set_rate(strategy, self.lr)
+        strategy._stop_training = False  # Left set by a stop in the last epoch, it would skip the next task.
+
+    def _loss(self, strategy: Any, batch: Any) -> float:
+        x, y, *_, labels = (part.to(strategy.device) for part in batch)
+        return float(strategy._criterion(avalanche_forward(strategy.model, x, labels), y))
