@@ -1,9 +1,11 @@
 """Variants that switch off a part which has no argument of its own."""
 
+import random
 from typing import Any
 
-from avalanche_ext import STILPlus
+from avalanche_ext import STIL, STILPlus
 from avalanche_ext.plugins.base import find_plugin
+from avalanche_ext.plugins.detector import SimilarTasks
 from avalanche_ext.plugins.rounded_changes import RoundedChanges
 
 
@@ -19,3 +21,16 @@ class RoundLast(STILPlus):
         super().__init__(**kwargs)
         rounding = find_plugin(self.method_plugins, RoundedChanges)
         rounding.__class__ = _RoundedAtTheEnd
+
+
+class _ChosenAtRandom(SimilarTasks):
+    def choose(self, ranked: list[int]) -> list[int]:
+        return random.sample(ranked, min(self.top_k, len(ranked)))
+
+
+class RandomTasks(STIL):
+    """Opens the subspaces of `top_k` random earlier tasks, not of the nearest."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        find_plugin(self.method_plugins, SimilarTasks).__class__ = _ChosenAtRandom

@@ -38,10 +38,10 @@ def families(*seeds, samples=120, **options):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "rmsprop"])
-@pytest.mark.parametrize("kind", [STIL, GPM])
-def test_a_task_moves_weights_only_outside_the_bases(kind, optimizer):
+@pytest.mark.parametrize(("kind", "options"), [(STIL, {"top_k": 0}), (GPM, {})])
+def test_a_task_moves_weights_only_outside_the_bases(kind, options, optimizer):
     first, second = blob_stream((0, 1))
-    strategy = trained(kind, [first], optimizer=OPTIMIZERS[optimizer], energy=0.8)
+    strategy = trained(kind, [first], optimizer=OPTIMIZERS[optimizer], energy=0.8, **options)
     bases = next(p.state["bases"] for p in strategy.method_plugins if "bases" in p.state)
     basis, before = bases["body.0.weight"][0][0], strategy.model.body[0].weight.detach().clone()
     strategy.train(second)
@@ -66,7 +66,7 @@ def test_task_wise_similarity_is_one_decision_and_the_printed_rule_runs():
     assert trained(STIL, experiences, similarity_rule="printed").similar_tasks(2)["body.0"] == []
 
 
-def test_the_similarity_loss_counts_in_the_loss_but_moves_weights_only_if_the_bases_are_open():
+def test_without_own_parts_the_similarity_loss_moves_weights_only_if_the_bases_are_open():
     def run(**options):
         losses = []
 
@@ -74,7 +74,7 @@ def test_the_similarity_loss_counts_in_the_loss_but_moves_weights_only_if_the_ba
             def after_backward(self, strategy, **kwargs):
                 losses.append(strategy.loss.item())
 
-        return trained(STIL, families(2, 1, 1)[:-1], plugins=[Record()], **options), losses[-1]
+        return trained(STIL, families(2, 1, 1)[:-1], plugins=[Record()], top_k=0, **options), losses[-1]
 
     (with_loss, high), (without, low) = run(), run(similarity_loss=0)
     assert high > low + 0.05
@@ -150,6 +150,25 @@ def test_osns_null_space_reduces_drift():
         strategy.train(second)
         drifts.append((strategy.predict(x, 0) - before).abs().mean())
     assert 0 < drifts[0] < drifts[1] / 4
+
+
+def test_a_step_of_the_scores_redraws_little_of_a_wide_layers_mask():
+    masks = []
+
+    class Record(SupervisedPlugin):
+        def after_training_epoch(self, strategy, **kwargs):
+            masks.append(strategy.model.body[0].weight != 0)
+
+    tasks = blob_stream((0, 1), shape=(2000,), samples=128)  # The scores step once in an epoch.
+    trained(WSN, tasks, Headed(nn.Sequential(nn.Linear(2000, 24), nn.ReLU()), 24), plugins=[Record()])
+    assert len(masks) == 6
+    assert 0 < max(float((a != b).float().mean()) for a, b in zip(masks, masks[1:], strict=False)) < 0.06
+
+
+def test_energy_rises_with_each_task():
+    fixed, rising = (trained(GPM, blob_stream(), energy=0.5, energy_step=step) for step in (0, 0.25))
+    assert fixed.fullness()["body.0.weight"] < 0.6
+    assert rising.fullness()["body.0.weight"] == 1
 
 
 def test_masks_have_their_density_and_cap_counts_them():

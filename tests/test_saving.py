@@ -155,9 +155,9 @@ def test_wrong_files_are_refused_by_name(saved, monkeypatch):
     torch.save({"a": 1}, saved.with_name("pickle"))
     assert_refused(saved.with_name("pickle"), r"not written by save\(\)")
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", 2)
+        patch.setattr(storage, "FORMAT", 3)
         trained(STILPlus, blob_stream([0])).save(saved)
-    assert_refused(saved, "newer format 2")
+    assert_refused(saved, "newer format 3")
 
 
 def _set_shapes(tree):

@@ -27,7 +27,7 @@ class Change(TypedDict):
 
 class TaskRecord(TypedDict):
     own: Values  # exact copies
-    changes: dict[str, int]  # the last change of each rounded tensor
+    changes: dict[str, int]  # the last change of each rounded tensor; added to a shared one of that name
 
 
 class MaskGroup(TypedDict):
@@ -79,6 +79,8 @@ class TaskMemory:
         """As `view`, before the masks."""
         record = self.state["tasks"][task]
         rebuilt = {name: self.rebuild(name, change) for name, change in record["changes"].items()}
+        for name in rebuilt.keys() & self.state["shared"].keys():
+            rebuilt[name] = rebuilt[name] + self.state["shared"][name]
         return {**self.state["shared"], **record["own"], **rebuilt}
 
     def base(self, name: str) -> Tensor | None:

@@ -20,7 +20,7 @@ class ProjectedWeight:
     def __init__(self, weight: nn.Parameter, null_space: NullSpace, layer: nn.Module) -> None:
         self.weight, self.null_space = weight, null_space
         self.armed = False
-        self._start = weight.detach().clone()
+        self.start = weight.detach().clone()
         self._projected_through_inputs = False
         is_large = weight.numel() * null_space.vectors >= MIN_WORK_FOR_INPUTS
         self._linear = layer if is_large and type(layer) is nn.Linear and "forward" not in vars(layer) else None
@@ -38,7 +38,7 @@ class ProjectedWeight:
 
     @torch.no_grad()
     def correct(self) -> None:
-        self.weight.copy_(self._start + self.null_space.project(self.weight - self._start))
+        self.weight.copy_(self.start + self.null_space.project(self.weight - self.start))
 
     def _forward(self, input: Tensor) -> Tensor:
         assert self._linear is not None

@@ -46,12 +46,12 @@ def printed_rule(original: Sequence[float], learning: Sequence[float], threshold
     return [0 < before - now < threshold for before, now in zip(shares(original), shares(learning), strict=True)]
 
 
-def similarity_loss(weight: Tensor, basis: Tensor, similar_bases: Sequence[Tensor]) -> Tensor:
-    """The mean over similar tasks j of -log((1 + cos) / 2), cos being the mean row-wise cosine of WBBᵀ and Wb_jb_jᵀ.
+def similarity_loss(weight: Tensor, basis: Tensor, subspaces: Sequence[Tensor]) -> Tensor:
+    """The mean over chosen tasks j of -log((1 + cos) / 2), cos being the mean row-wise cosine of WBBᵀ and WS_jS_jᵀ.
 
-    b_j lies in B, so a row's cosine is ‖w b_j‖ / ‖w B‖.
+    Each subspace S_j must lie in B, so that a row's cosine is ‖w S_j‖ / ‖w B‖.
     """
     rows = weight.reshape(len(basis), -1, basis.shape[1]).to(basis.dtype)
     whole = (rows @ basis).norm(dim=-1).clamp(min=1e-12)
-    cosines = torch.stack([((rows @ part).norm(dim=-1) / whole).mean() for part in similar_bases])
+    cosines = torch.stack([((rows @ part).norm(dim=-1) / whole).mean() for part in subspaces])
     return -((1 + cosines) / 2).log().mean()

@@ -3,7 +3,7 @@
 Groups of lower rank are padded with zero columns.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ MAX_ROWS_PER_SAMPLE = 32
 MIN_PACKED, MAX_PACKED = 50_000, 2**21
 # Eigenvalues under this share of the energy are float32 noise, and their vectors arbitrary.
 NOISE = 1e-10
+# A direction opens if its squared cosines with the nearest tasks' subspaces sum to more than this.
+MIN_OVERLAP = 0.01
 
 
 class InputGram:
@@ -89,6 +91,24 @@ def new_basis(gram: InputGram, energy_share: float, basis: Tensor | None = None)
     still_outside = values.flip(-1).cumsum(-1).flip(-1)
     keep = (still_outside > (1 - energy_share) * energy[:, None]) & (values > NOISE * energy[:, None])
     return (vectors * keep[:, None])[..., : int(keep.sum(-1).max())].float().contiguous()
+
+
+def split_basis(basis: Tensor, subspaces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Orthonormal bases of the part of `basis` that `subspaces` reach, and of the rest."""
+    if not subspaces or not basis.shape[-1]:
+        return basis[..., :0], basis
+    reach = basis.double().mT @ torch.cat(list(subspaces), dim=-1).double()
+    overlaps, vectors = torch.linalg.eigh(reach @ reach.mT)
+    vectors, reached = basis.double() @ vectors, overlaps > MIN_OVERLAP
+    inside = (vectors * reached[:, None])[..., basis.shape[-1] - int(reached.sum(-1).max()) :]
+    rest = (vectors * ~reached[:, None])[..., : int((~reached).sum(-1).max())]
+    return inside.to(basis.dtype), rest.to(basis.dtype)
+
+
+def component(weight: Tensor, basis: Tensor) -> Tensor:
+    """The part of a weight whose rows lie in `basis`."""
+    rows = weight.reshape(len(basis), -1, basis.shape[1]).to(basis.dtype)
+    return (rows @ basis @ basis.mT).reshape(weight.shape).to(weight.dtype)
 
 
 def fullness(basis: Tensor) -> float:

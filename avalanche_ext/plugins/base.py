@@ -34,6 +34,7 @@ class Task:
     trained: set[str] = field(default_factory=set)
     held_out: tuple[Tensor, Tensor] | None = None
     similar: dict[str, list[int]] = field(default_factory=dict)  # by layer, nearest first
+    chosen: dict[str, list[int]] = field(default_factory=dict)  # by layer, the top k: similar or not
     nearest: list[int] = field(default_factory=list)  # similar at any layer, nearest first
     parents: dict[str, int] = field(default_factory=dict)  # by tensor, the task that it starts from
     masks: Values = field(default_factory=dict)

@@ -19,12 +19,13 @@ class SimilarTasks(MethodPlugin):
     """Keeps `state["samples"][task]`, inputs only, and what it found in `state["similar"][task][layer]`."""
 
     def __init__(
-        self, samples: int, threshold: float | None, rule: Rule = "calibrated", layer_wise: bool = True
+        self, samples: int, threshold: float | None, rule: Rule = "calibrated", layer_wise: bool = True, top_k: int = 0
     ) -> None:
         super().__init__()
         require(rule in THRESHOLDS, "similarity_rule", rule, "'calibrated' or 'printed'")
         require(samples == 0 or samples >= MIN_SAMPLES, "kept_samples", samples, f"0 or at least {MIN_SAMPLES}")
-        self.samples, self.rule, self.layer_wise = samples, rule, layer_wise
+        require(isinstance(top_k, int) and top_k >= 0, "top_k", top_k, "a whole number, at least 0")
+        self.samples, self.rule, self.layer_wise, self.top_k = samples, rule, layer_wise, top_k
         self.threshold = THRESHOLDS[rule] if threshold is None else threshold
         self.state = {"samples": {}, "similar": {}}
 
@@ -33,26 +34,38 @@ class SimilarTasks(MethodPlugin):
         layers = weight_layers(strategy)
         hidden = [layer for layer in layers if layer not in map(owner, task.names(Role.HEAD))]
         task.similar = {layer: [] for layer in hidden}
+        earlier = [other for other in strategy.memory.tasks if other != name]
+        ranked = dict.fromkeys(hidden, earlier[::-1])
         if self.samples:
             self.state["samples"][name], _ = sample(strategy.adapted_dataset, self.samples, strategy.device)
             if earlier := [other for other in self.state["samples"] if other != name]:
-                found = self._detect(strategy, layers if self.layer_wise else layers[-1:], name, earlier)
-                task.similar = {layer: list(found[layer if self.layer_wise else layers[-1]]) for layer in hidden}
+                found, by_distance = self._detect(strategy, layers if self.layer_wise else layers[-1:], name, earlier)
+                deciding = {layer: layer if self.layer_wise else layers[-1] for layer in hidden}
+                task.similar = {layer: list(found[at]) for layer, at in deciding.items()}
+                ranked = {layer: list(dict.fromkeys(found[at] + by_distance[at])) for layer, at in deciding.items()}
                 # Deeper layers speak first, as they are what a head reads.
                 task.nearest = list(dict.fromkeys(other for at in reversed(found.values()) for other in at))
+        if self.top_k and not task.continues:
+            task.chosen = {layer: self.choose(tasks) + [name] * task.returning for layer, tasks in ranked.items()}
         self.state["similar"][name] = {layer: sorted(tasks) for layer, tasks in task.similar.items()}
 
-    def _detect(self, strategy: Strategy, layers: list[str], name: int, earlier: list[int]) -> dict[str, list[int]]:
-        """By layer, the similar tasks, nearest first."""
+    def choose(self, ranked: list[int]) -> list[int]:
+        return ranked[: self.top_k]
+
+    def _detect(
+        self, strategy: Strategy, layers: list[str], name: int, earlier: list[int]
+    ) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+        """By layer, the similar tasks and all tasks, nearest first."""
         original = self.distances(
             strategy, strategy.memory.state["origin"], layers, name, dict.fromkeys(earlier, layers)
         )
+        needs_all = self.rule == "printed" or (self.top_k > 0 and not strategy.task.continues)
         undecided = {
-            other: [layer for layer in layers if self.rule == "printed" or original[layer][index] < self.threshold]
+            other: [layer for layer in layers if needs_all or original[layer][index] < self.threshold]
             for index, other in enumerate(earlier)
         }
         learning = self.distances(strategy, {}, layers, name, undecided)
-        found = {}
+        found, by_distance = {}, {}
         for layer in layers:
             if self.rule == "printed":
                 similar = printed_rule(original[layer], learning[layer], self.threshold)
@@ -60,7 +73,8 @@ class SimilarTasks(MethodPlugin):
                 similar = [max(pair) < self.threshold for pair in zip(original[layer], learning[layer], strict=True)]
             ranked = sorted(zip(learning[layer], earlier, similar, strict=True))
             found[layer] = [other for _, other, is_similar in ranked if is_similar]
-        return found
+            by_distance[layer] = [other for _, other, _ in ranked]
+        return found, by_distance
 
     def distances(
         self, strategy: Strategy, values: Values, layers: list[str], name: int, wanted: dict[int, list[str]]
@@ -81,19 +95,28 @@ class SimilarTasks(MethodPlugin):
         return distances
 
 
-class HeadFromNearestTask(MethodPlugin):
-    """STIL's transfer, as we read it: a new task's head starts from the most similar task's."""
+class StartFromSimilarTasks(MethodPlugin):
+    """A task starts from a similar task's head and, where tasks have own parts, from its own part of each layer."""
 
-    def __init__(self, enabled: bool) -> None:
+    def __init__(self, head: bool) -> None:
         super().__init__()
-        self.enabled = enabled
+        self.head = head
 
     def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
-        task = strategy.task
-        donor = next((other for other in task.nearest if other in strategy.memory), None)
-        if self.enabled and donor is not None and not task.returning:
-            values = strategy.memory.view(donor)
-            task.slots.assign({name: values[name] for name in task.names(Role.HEAD)})
+        task, memory = strategy.task, strategy.memory
+        if task.returning:
+            return
+        # The latest similar task has inherited from the earlier ones, so its own part holds the most.
+        order = memory.tasks[::-1] if task.chosen else task.nearest
+        wanted = dict.fromkeys(task.names(Role.HEAD) if self.head else (), task.nearest)
+        for name in task.trained - set(task.names(Role.HEAD)) if task.chosen else ():
+            wanted[name] = task.similar.get(owner(name), [])
+        for name, similar in wanted.items():
+            if donors := [other for other in order if other in similar and other in memory]:
+                task.parents[name] = donors[0]
+        for donor in set(task.parents.values()):
+            values = memory.view(donor)
+            task.slots.assign({name: values[name] for name, parent in task.parents.items() if parent == donor})
 
 
 def weight_layers(strategy: Strategy) -> list[str]:

@@ -96,7 +96,7 @@ class StoreTask(MethodPlugin):
         slots = strategy.heads.slots(task.label)  # A forward pass may have registered a buffer.
         shared = dict(memory.state["shared"])
         for name in task.names(Policy.PROJECTED, Policy.FIRST_TASK):
-            if name not in shared or task.policies[name] == Policy.PROJECTED:
+            if name not in shared or (task.policies[name] == Policy.PROJECTED and name not in task.changes):
                 shared[name] = slots[name].detach().clone()
         own = {name: slots[name] for name in slots if name not in shared and name not in task.changes}
         memory.store(task.label, shared, own, task.changes)

@@ -10,7 +10,7 @@ from avalanche_ext.core.plan import Policy, Role
 from avalanche_ext.core.subspace import InputGram, NullSpace, new_basis
 from avalanche_ext.errors import require
 from avalanche_ext.plugins.base import MethodPlugin, Strategy, planned_steps, sample_batches, warn_if_full
-from avalanche_ext.plugins.orthogonal import task_grams
+from avalanche_ext.plugins.bases import task_grams
 
 REMASK_EVERY = 8
 # The mask is final for the last part of a task, so that the weights can settle.
@@ -84,8 +84,8 @@ class Subnetworks(MethodPlugin):
         task, memory = strategy.task, strategy.memory
         origin = memory.state["origin"][name]
         if task.policies[name] == Policy.MASKED:
-            # A weight frozen since the first task gets no gradient to learn a mask from, so it keeps the last one.
-            source = [task.label] if task.returning else [] if name in task.trained else memory.tasks[-1:]
+            # The shared weights were trained to work under the last task's mask, and under no random one.
+            source = [task.label] if task.returning else memory.tasks[-1:]
             start = memory.mask(source[0], name) if source else None
             return memory.state["shared"].get(name, origin), start, memory.used(name, except_by=task.label)
         if name not in task.parents:
