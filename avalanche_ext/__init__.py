@@ -4,26 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from avalanche_ext.core.layers import register_layer
-    from avalanche_ext.strategies.gpm import GPM
-    from avalanche_ext.strategies.one import ONE
-    from avalanche_ext.strategies.osn import OSN
-    from avalanche_ext.strategies.osn_plus import OSNPlus
-    from avalanche_ext.strategies.stil import STIL
-    from avalanche_ext.strategies.stil_plus import STILPlus
-    from avalanche_ext.strategies.wsn import WSN
+    from avalanche_ext.inspection.layers import register_layer
+    from avalanche_ext.serving.module import load
+    from avalanche_ext.strategies.base import ContinualStrategy
+    from avalanche_ext.strategies.methods import GPM, ONE, OSN, STIL, WSN, OSNPlus, STILPlus
 
-__all__ = ["GPM", "ONE", "OSN", "STIL", "WSN", "OSNPlus", "STILPlus", "register_layer"]
+__all__ = ["GPM", "ONE", "OSN", "STIL", "WSN", "ContinualStrategy", "OSNPlus", "STILPlus", "load", "register_layer"]
 
-_HOMES = {
-    "GPM": "strategies.gpm",
-    "ONE": "strategies.one",
-    "OSN": "strategies.osn",
-    "OSNPlus": "strategies.osn_plus",
-    "STIL": "strategies.stil",
-    "STILPlus": "strategies.stil_plus",
-    "WSN": "strategies.wsn",
-    "register_layer": "core.layers",
+_HOMES = dict.fromkeys(__all__, "strategies.methods") | {
+    "ContinualStrategy": "strategies.base",
+    "load": "serving.module",
+    "register_layer": "inspection.layers",
 }
 
 

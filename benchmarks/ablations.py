@@ -1,26 +1,34 @@
 """Variants that switch off a part which has no argument of its own."""
 
 import random
-from typing import Any
 
 from avalanche_ext import STIL, STILPlus
-from avalanche_ext.plugins.base import find_plugin
-from avalanche_ext.plugins.detector import SimilarTasks
-from avalanche_ext.plugins.rounded_changes import RoundedChanges
+from avalanche_ext.parts import CurrentTask, Part, RoundedChanges
+from avalanche_ext.parts.detector import SimilarTasks
+from avalanche_ext.plugins import STILPlugin, STILPlusPlugin
+
+
+def _recast(parts: list[Part], variant: type[Part]) -> list[Part]:
+    for part in parts:
+        if type(part) is variant.__base__:
+            part.__class__ = variant
+    return parts
 
 
 class _RoundedAtTheEnd(RoundedChanges):
-    def after_update(self, strategy: Any, **kwargs: Any) -> None:
+    def constrain_step(self, task: CurrentTask) -> None:
         pass
+
+
+class RoundLastPlugin(STILPlusPlugin):
+    def parts(self) -> list[Part]:
+        return _recast(super().parts(), _RoundedAtTheEnd)
 
 
 class RoundLast(STILPlus):
     """Rounds a task's change once training is over, and never trains through the rounding."""
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        rounding = find_plugin(self.method_plugins, RoundedChanges)
-        rounding.__class__ = _RoundedAtTheEnd
+    plugin_type = RoundLastPlugin
 
 
 class _ChosenAtRandom(SimilarTasks):
@@ -28,9 +36,12 @@ class _ChosenAtRandom(SimilarTasks):
         return random.sample(ranked, min(self.top_k, len(ranked)))
 
 
+class RandomTasksPlugin(STILPlugin):
+    def parts(self) -> list[Part]:
+        return _recast(super().parts(), _ChosenAtRandom)
+
+
 class RandomTasks(STIL):
     """Opens the subspaces of `top_k` random earlier tasks, not of the nearest."""
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        find_plugin(self.method_plugins, SimilarTasks).__class__ = _ChosenAtRandom
+    plugin_type = RandomTasksPlugin

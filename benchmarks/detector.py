@@ -13,8 +13,7 @@ from torchvision.transforms.functional import rotate
 
 from avalanche_ext import STIL, models
 from avalanche_ext.core.seeding import generator
-from avalanche_ext.plugins.base import find_plugin
-from avalanche_ext.plugins.detector import THRESHOLDS, SimilarTasks
+from avalanche_ext.parts.detector import THRESHOLDS, SimilarTasks
 from avalanche_ext.streams import femnist10
 from avalanche_ext.streams.sources import load
 from avalanche_ext.streams.tasks import Images, Task, make_benchmark
@@ -47,9 +46,10 @@ def scored_pairs(source: Images, kind: str, noise: float, scale: float, seed: in
     network = models.mlp((1, 28, 28), 62)
     model = models.MultiHead(network[:-1], 100, 62)
     # With no threshold, the detector measures every pair in both models.
-    options = {"similarity_threshold": math.inf, "transfer_head": False, "train_mb_size": 32, "train_epochs": 3}
+    options = {"similarity_threshold": math.inf, "transfer_head": False, "top_k": 0}
+    options |= {"train_mb_size": 32, "eval_mb_size": 100, "train_epochs": 3}
     strategy = STIL(model=model, optimizer=torch.optim.Adam(model.parameters()), evaluator=None, **options)
-    detector = find_plugin(strategy.method_plugins, SimilarTasks)
+    detector = strategy.method._parts.find(SimilarTasks)
     measured, measure = [], detector.distances
     detector.distances = lambda *arguments: measured.append(measure(*arguments)) or measured[-1]
     strategy.train(make_benchmark(tasks).train_stream)

@@ -1,16 +1,15 @@
 """Time and memory at ten times the tasks, the samples and the width, and the cost of switching task."""
 
+import copy
 import statistics
 from functools import partial
 from typing import Any
 
 import torch
 from recording import record, show
-from speed import EpochTimer, make, prepare, seconds
+from speed import make, prepare, seconds, timer_of
 
 from avalanche_ext import models
-from avalanche_ext.core.memory import TaskMemory
-from avalanche_ext.plugins.base import find_plugin
 from avalanche_ext.streams.tasks import Images, Task, make_benchmark
 
 EXACT = ("STILPlus", "OSNPlus", "WSN")
@@ -34,13 +33,13 @@ def over_100_tasks(name: str) -> list[dict[str, Any]]:
     # The detector compares each new task with every earlier one, which 300 samples would make the whole cost.
     options = {"kept_samples": 40, "similarity_threshold": 1} if name == "STILPlus" else {}
     strategy, x, rows, steps = strategy_for(name, **options), torch.randn(64, 784), [], []
-    timer = find_plugin(strategy.plugins, EpochTimer)
+    timer = timer_of(strategy)
     for task, experience in enumerate(related_tasks(100, 640)):
         whole = seconds(partial(strategy.train, experience))
         steps.append(timer.seconds / 20)
         if task + 1 in (10, 100):
-            cached, predict = strategy.memory.cached_bytes, partial(strategy.predict, x, task)
-            strategy.memory = TaskMemory(strategy.memory.state)  # with an empty cache
+            cached = strategy.method._finished.store.cache.nbytes
+            predict = partial(copy.deepcopy(strategy).predict, x, task)  # A copy starts with an empty cache.
             cold, repeated = seconds(predict), statistics.median(seconds(predict) for _ in range(200))
             row = {"Strategy": name, "Tasks": task + 1, "Step, ms": round(1e3 * statistics.median(steps[-5:]), 2)}
             row |= {"Start and end, s": round(whole - timer.seconds, 2), "predict(), ms": round(1e3 * repeated, 2)}

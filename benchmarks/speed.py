@@ -25,8 +25,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from avalanche_ext import GPM, OSN, STIL, WSN, OSNPlus, STILPlus, models, streams
-from avalanche_ext.compat.baselines import Naive
-from avalanche_ext.plugins.base import find_plugin
+from avalanche_ext.experiments.baselines import Naive
 
 STOCK, SAME_LOADER = "stock Naive", "Naive, our loader"
 KINDS = {
@@ -89,6 +88,10 @@ def make(name: str, model: nn.Module, optimizer: str, batch: int, device: str, *
     )
 
 
+def timer_of(strategy: Any) -> "EpochTimer":
+    return next(plugin for plugin in strategy.plugins if isinstance(plugin, EpochTimer))
+
+
 def plain_loop(model: nn.Module, optimizer: str, x: torch.Tensor, y: torch.Tensor, batch: int, epochs: int) -> None:
     stepper = OPTIMIZERS[optimizer](model.parameters())
     for _ in range(epochs):
@@ -123,7 +126,7 @@ def time_training(
             )
             for name in group:
                 strategy = copy.deepcopy(ready[name])
-                timer = find_plugin(strategy.plugins, EpochTimer)
+                timer = timer_of(strategy)
                 whole[name].append(seconds(partial(strategy.train, last)))
                 steps[name].append(timer.seconds)
                 ends[name].append(whole[name][-1] - timer.seconds)

@@ -67,12 +67,15 @@ def small_model(heads=True, hidden=32, classes=3):
     return Headed(body, 24) if heads else nn.Sequential(*body, nn.Linear(24, classes))
 
 
-def build(kind, model=None, optimizer=None, **options):
+def build(kind, model=None, optimizer=None, scheduler=None, **options):
+    """`scheduler` makes a plugin from the optimizer."""
     if model is None:
         torch.manual_seed(0)
         model = small_model()
     optimizer = (optimizer or (lambda p: torch.optim.Adam(p, 0.01)))(model.parameters())
     defaults = {"train_mb_size": 16, "train_epochs": 3, "evaluator": None, "seed": 0}
+    if scheduler is not None:
+        options["plugins"] = [*options.get("plugins", ()), scheduler(optimizer)]
     defaults["criterion"] = nn.CrossEntropyLoss()
     return kind(model=model, optimizer=optimizer, **{**defaults, **options})
 
@@ -87,3 +90,11 @@ def trained(kind, experiences, model=None, **options):
 def same_predictions(a, b, tasks, shape=(12,)):
     x = torch.randn(20, *shape)
     return all(torch.equal(a.predict(x, task), b.predict(x, task)) for task in tasks)
+
+
+def store_of(strategy):
+    return strategy.method._finished.store
+
+
+def part_of(strategy, kind):
+    return strategy.method._parts.find(kind)

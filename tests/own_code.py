@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from avalanche_ext import STILPlus
-from avalanche_ext.compat.baselines import EWC
+from avalanche_ext.experiments.baselines import EWC
 from tests.helpers import blobs
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from avalanche_ext import GPM, OSN, WSN, OSNPlus, STILPlus, register_layer
-from avalanche_ext.core import layers
 from avalanche_ext.errors import UnsafeModelError
+from avalanche_ext.inspection import layers
 from tests.architectures import Oddities, Unknown
-from tests.helpers import ALL, Headed, accuracy, blob_stream, blobs, build, dataset, stream, trained
+from tests.helpers import ALL, Headed, accuracy, blob_stream, blobs, build, dataset, same_predictions, stream, trained
 
 
 class RunningShift(nn.Module):
@@ -40,14 +40,26 @@ def test_lazy_layers_are_named():
         build(WSN, nn.Sequential(nn.LazyLinear(3))).train(blob_stream()[0])
 
 
-def test_hidden_state_that_starts_late_is_still_reported():
-    strategy = trained(STILPlus, blob_stream([0]), nn.Sequential(RunningShift(after_calls=15), nn.Linear(12, 3)))
-    with pytest.warns(UserWarning, match="Finished tasks may have changed: 0 changes shift"):
-        strategy.train(blob_stream([1])[0])
+def test_hidden_state_that_starts_late_stays_with_each_task_also_in_the_file(tmp_path):
+    def model():
+        return nn.Sequential(RunningShift(after_calls=15), nn.Linear(12, 3))
+
+    first, *later = blob_stream()
+    strategy, x = trained(STILPlus, [first], model()), torch.randn(4, 12)
+    before = strategy.predict(x, 0)
+    strategy.train(later)
+    assert strategy.model[0].shift.any()
+    assert torch.equal(strategy.predict(x, 0), before)
+    strategy.save(tmp_path / "state")
+    loaded = build(STILPlus, model())
+    loaded.load(tmp_path / "state")
+    assert same_predictions(strategy, loaded, range(3))
 
 
 def policies(strategy):
-    return {name: strategy.role_and_policy(name)[1] for name in strategy.plan["roles"]}
+    return {
+        line.split()[0]: "projected" if "projected" in line else line[-8:] for line in strategy.summary().splitlines()
+    }
 
 
 def test_a_weight_is_projected_only_where_a_rule_sees_all_its_uses():

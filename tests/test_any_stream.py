@@ -127,7 +127,7 @@ def test_a_stream_without_labels_is_refused_with_the_fix(kind):
     with pytest.raises(InputError, match="return_task_id=True.*allow_revisit"):
         strategy.train(second)
     assert same_predictions(strategy, trained(kind, [first]), [0])
-    assert trained(kind, [first, second], allow_revisit=True).memory.tasks == [0]
+    assert trained(kind, [first, second], allow_revisit=True).finished_tasks() == [0]
 
 
 @pytest.mark.parametrize("head", ["plain", "growing", "multi"])

@@ -11,8 +11,8 @@ from avalanche.training.plugins import LwFPlugin
 from scipy.optimize import minimize
 from torch.utils.data import TensorDataset
 
-from avalanche_ext.compat.baselines import EWC, GEM, LeastSquaresGEMPlugin, LwF
 from avalanche_ext.errors import DivergedError
+from avalanche_ext.experiments.baselines import EWC, GEM, LeastSquaresGEMPlugin, LwF
 from tests.helpers import blobs, small_model, trained
 
 

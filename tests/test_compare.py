@@ -224,18 +224,20 @@ def test_the_catalog_lists_each_strategys_real_arguments():
     for name, entry in catalog.STRATEGIES.items():
         kind = pkgutil.resolve_name(entry.path)
         accepted = {key for base in kind.__mro__ for key in inspect.signature(base.__init__).parameters}
-        assert {*entry.options.split(), *entry.fixed} <= accepted
+        assert {*entry.options, *entry.fixed} <= accepted
         if name in ("stil", "osn", "stil+", "osn+", "gpm", "wsn"):
-            assert set(inspect.signature(kind.__init__).parameters) - {"self", "kwargs"} <= set(entry.options.split())
+            assert set(inspect.signature(kind.__init__).parameters) - {"self", "kwargs", "extra_parts"} == set(
+                entry.options
+            )
 
 
 @pytest.mark.parametrize("protocol", ["quick", "stil-paper", "osn-paper"])
 def test_protocols_hold_only_known_names(protocol):
-    options = {option for entry in catalog.STRATEGIES.values() for option in entry.options.split()}
+    options = {option for entry in catalog.STRATEGIES.values() for option in entry.options}
     for benchmark, section in protocol_file(protocol).items():
         assert set(section) <= {*Training.model_fields, *options, "strategies", "benchmark_args"}
         for strategy, values in section.get("strategies", {}).items():
-            assert set(values) <= {*Training.model_fields, *catalog.STRATEGIES[strategy].options.split()}
+            assert set(values) <= {*Training.model_fields, *catalog.STRATEGIES[strategy].options}
         assert benchmark == "all" or plan_runs(Job(benchmark=benchmark, protocol=protocol))
 
 

@@ -4,7 +4,7 @@ from avalanche.core import SupervisedPlugin
 
 from avalanche_ext.core.tree import map_leaves
 from tests.architectures import BODIES
-from tests.helpers import ALL, EXACT, Headed, blob_stream, build, data_of, trained
+from tests.helpers import ALL, EXACT, Headed, blob_stream, build, data_of, store_of, trained
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -23,7 +23,7 @@ def test_the_promise_holds(kind, body):
 @pytest.mark.parametrize("kind", ALL)
 def test_state_stays_on_the_device_and_loads_on_a_cpu(kind, tmp_path):
     strategy, devices, x = trained(kind, blob_stream(), device="cuda"), set(), torch.randn(4, 12)
-    state = [strategy.memory.state, [plugin.state for plugin in strategy.method_plugins]]
+    state = [store_of(strategy).tree(), strategy.method._parts.states()]
     map_leaves(state, lambda leaf: torch.is_tensor(leaf) and devices.add(leaf.device.type))
     assert devices == {"cuda"}
     strategy.save(tmp_path / "state")
@@ -43,4 +43,4 @@ def test_an_ordinary_step_never_waits_for_the_device(kind):
         strategy = trained(kind, blob_stream(samples=320), model, device="cuda", plugins=[Watch()])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert strategy.memory.tasks == [0, 1, 2]
+    assert strategy.finished_tasks() == [0, 1, 2]

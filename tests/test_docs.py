@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import transformers
 
-from avalanche_ext.core import layers
 from avalanche_ext.experiments import cli
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.settings import Job
+from avalanche_ext.inspection import layers
 from benchmarks import write_docs
 from tests.test_own_data import archive, write_images
 from tests.test_paper_streams import save_archive

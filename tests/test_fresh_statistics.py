@@ -7,7 +7,7 @@ from torch import nn
 from avalanche_ext import STIL
 from avalanche_ext.errors import InputError
 from tests.architectures import BODIES
-from tests.helpers import Headed, blob_stream, build, data_of, same_predictions, trained
+from tests.helpers import Headed, blob_stream, build, data_of, same_predictions, store_of, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
 
@@ -48,7 +48,7 @@ def test_a_norm_layer_that_the_model_keeps_in_evaluation_mode_is_left_alone():
     model = Headed(nn.Sequential(nn.Linear(12, 24), Fixed(24), nn.ReLU()), 24)
     model.body[1].running_mean.fill_(0.25)
     strategy = trained(STIL, blob_stream(), model, refresh_statistics=True)
-    assert strategy.memory.view(0)["body.1.running_mean"].eq(0.25).all()
+    assert store_of(strategy).values(0)["body.1.running_mean"].eq(0.25).all()
 
 
 def test_a_loaded_strategy_refreshes_as_one_that_never_stopped(tmp_path):
@@ -75,7 +75,7 @@ def test_only_running_statistics_are_refreshed_in_any_model(body):
         features, shape = BODIES[body]()
         tasks = blob_stream((0, 1), shape=shape)
         strategy = trained(STIL, tasks, Headed(features, 16), refresh_statistics=refresh, train_epochs=1)
-        views.append(strategy.memory.view(0))
+        views.append(store_of(strategy).values(0))
     plain, refreshed = views
     changed = {name for name in plain if not torch.equal(plain[name], refreshed[name])}
     assert changed == {name for name in plain if name.endswith(("running_mean", "running_var"))}

@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from torchvision import transforms
 
 from avalanche_ext import OSN
-from avalanche_ext.compat import batches
+from avalanche_ext.training import batches
 from tests.helpers import blob_stream, blobs, dataset, same_predictions, trained
 
 

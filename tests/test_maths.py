@@ -9,14 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from avalanche_ext.core import scores, subspace
-from avalanche_ext.core.layers import rule_for
+from avalanche_ext.core import subspace
 from avalanche_ext.core.masks import MaskedWeight, top_share
 from avalanche_ext.core.probe import RIDGE, probe_error
 from avalanche_ext.core.projection import ProjectedWeight
-from avalanche_ext.core.sharpness import ascend, mix
+from avalanche_ext.core.sharpness import ascend
 from avalanche_ext.core.similarity import calibrated_distance, printed_rule, similarity_loss, wasserstein
 from avalanche_ext.core.subspace import InputGram, NullSpace, new_basis
+from avalanche_ext.evaluation import scores
+from avalanche_ext.inspection.layers import rule_for
+from avalanche_ext.parts.flat_minima import MixedBatch
 
 seeds = st.integers(0, 10_000)
 
@@ -161,9 +163,12 @@ def test_ascent_has_length_rho_over_all_weights():
 
 def test_mixed_loss_is_cross_entropy_on_mixed_labels():
     x, y, logits = torch.eye(4), torch.arange(4), torch.randn(4, 4)
-    mixed = mix(x, y, 0.7)
+    mixed = MixedBatch([x, y], 0.7)
     # The inputs are their labels' one-hot rows, so the mixed inputs are the mixed labels.
-    torch.testing.assert_close(mixed.loss(nn.CrossEntropyLoss(), logits), nn.functional.cross_entropy(logits, mixed.x))
+    torch.testing.assert_close(
+        mixed.loss(lambda batch: nn.functional.cross_entropy(logits, batch[1])),
+        nn.functional.cross_entropy(logits, mixed.x),
+    )
 
 
 @given(seeds)

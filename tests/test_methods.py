@@ -6,9 +6,11 @@ from avalanche.core import SupervisedPlugin
 from torch import nn
 
 from avalanche_ext import GPM, ONE, OSN, STIL, WSN, OSNPlus, STILPlus
-from avalanche_ext.core import memory
 from avalanche_ext.errors import InputError
-from avalanche_ext.plugins import rounded_changes
+from avalanche_ext.parts import Part, rounded_changes
+from avalanche_ext.parts.bases import Bases
+from avalanche_ext.plugins import ending
+from avalanche_ext.store import cache
 from avalanche_ext.streams import permuted_digits
 from tests.architectures import OPTIMIZERS
 from tests.helpers import (
@@ -19,7 +21,9 @@ from tests.helpers import (
     build,
     data_of,
     dataset,
+    part_of,
     same_predictions,
+    store_of,
     stream,
     trained,
 )
@@ -42,7 +46,7 @@ def families(*seeds, samples=120, **options):
 def test_a_task_moves_weights_only_outside_the_bases(kind, options, optimizer):
     first, second = blob_stream((0, 1))
     strategy = trained(kind, [first], optimizer=OPTIMIZERS[optimizer], energy=0.8, **options)
-    bases = next(p.state["bases"] for p in strategy.method_plugins if "bases" in p.state)
+    bases = part_of(strategy, Bases).state["bases"]
     basis, before = bases["body.0.weight"][0][0], strategy.model.body[0].weight.detach().clone()
     strategy.train(second)
     step = strategy.model.body[0].weight - before
@@ -214,16 +218,16 @@ HARD = {"shape": (100,), "classes": 6, "noise": 2.5}
 def test_a_task_starts_from_its_own_family_and_a_stranger_starts_afresh(kind):
     parents = []
 
-    class Record(SupervisedPlugin):
-        def before_training_exp(self, strategy, **kwargs):
-            parents.append(next(iter(strategy.task.parents.values()), None))
+    class Record(Part):
+        def begin(self, task):
+            parents.append(next(iter(task.parents.values()), None))
 
-    trained(kind, families(1, 2, 1, 2, samples=300, **HARD)[:-1], wide_model(), plugins=[Record()], train_epochs=6)
+    trained(kind, families(1, 2, 1, 2, samples=300, **HARD)[:-1], wide_model(), extra_parts=[Record()], train_epochs=6)
     assert parents[2:] == [0, 1]
     parents.clear()
     digits = Headed(nn.Sequential(nn.Flatten(), nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU()), 100)
-    strategy = trained(kind, permuted_digits(3).train_stream, digits, plugins=[Record()], train_mb_size=64)
-    assert strategy.memory.tasks == [0, 1, 2]
+    strategy = trained(kind, permuted_digits(3).train_stream, digits, extra_parts=[Record()], train_mb_size=64)
+    assert strategy.finished_tasks() == [0, 1, 2]
     assert parents == [None] * 3
 
 
@@ -278,14 +282,14 @@ def test_an_impossible_budget_is_refused_before_training_with_the_least_one():
 
 @pytest.mark.parametrize("kind", [STILPlus, OSNPlus, WSN])
 def test_the_cache_is_bounded_and_changes_no_logit(kind, monkeypatch):
-    monkeypatch.setattr(memory, "MIN_CACHE_BYTES", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
     strategy, x, logits = build(kind, train_epochs=1), torch.randn(5, 12), []
     for task, experience in enumerate(families(*[1] * 12, samples=48)[:-1]):
         strategy.train(experience)
         logits.append(strategy.predict(x, task))
         assert len(strategy.optimizer.param_groups[0]["params"]) == 8
     assert all(torch.equal(strategy.predict(x, task), logits[task]) for task in reversed(range(12)))
-    assert strategy.memory.cached_bytes <= 3 * sum(value.nbytes for value in strategy.memory.state["origin"].values())
+    assert store_of(strategy).cache.nbytes <= 3 * sum(value.nbytes for value in store_of(strategy).values(0).values())
 
 
 @pytest.mark.parametrize(
@@ -302,3 +306,49 @@ def test_the_cache_is_bounded_and_changes_no_logit(kind, monkeypatch):
 def test_bad_arguments_are_named(kind, argument):
     with pytest.raises(InputError, match=f"{next(iter(argument))} must be"):
         build(kind, **argument)
+
+
+def transferring(**options):
+    defaults = {"backward_transfer": True, "train_epochs": 8, "similarity_threshold": 0.05}
+    return build(STILPlus, wide_model(), **defaults | options)
+
+
+RELATED = {"samples": 200, "shape": (100,), "classes": 12, "noise": 2.5}
+
+
+def test_blending_keeps_a_task_nearer_to_its_parent():
+    def distance(blend):
+        strategy = transferring(blend=blend, optimizer=lambda p: torch.optim.Adam(p, 0.03))
+        strategy.train(families(1, 1, **RELATED)[:-1])
+        first, second = (store_of(strategy).values(task)["body.0.weight"] for task in (0, 1))
+        return float((second - first).norm())
+
+    assert distance(blend=True) < 0.9 * distance(blend=False)
+
+
+@pytest.mark.parametrize("kind", [STILPlus, OSNPlus])
+def test_without_forward_transfer_a_task_owes_nothing_to_earlier_ones(kind):
+    def last_task(first_family, transfer):
+        _, second, _ = families(1, 1, **RELATED)
+        first = families(first_family, 1, **RELATED)[0]
+        return trained(kind, [first, second], wide_model(), forward_transfer=transfer, task_bytes=10**5)
+
+    assert same_predictions(last_task(1, False), last_task(2, False), [1], (100,))
+    assert not same_predictions(last_task(1, True), last_task(2, True), [1], (100,))
+
+
+def test_backward_transfer_is_saved_loaded_and_undone(tmp_path, monkeypatch):
+    *early, last, test = families(1, 1, 1, **RELATED)
+    strategy, resumed, x = transferring(), transferring(), data_of(test)[0]
+    strategy.train(early)
+    strategy.save(tmp_path / "state")
+    resumed.load(tmp_path / "state")
+    before = strategy.predict(x, 0), strategy.training_bytes()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(ending, "warn_if_dead", lambda _: 1 / 0)  # just after the old tasks have adopted
+        strategy.train(last)
+    assert torch.equal(strategy.predict(x, 0), before[0]) and strategy.training_bytes() == before[1]
+    for each in (strategy, resumed):
+        each.train(last)
+    assert not torch.equal(strategy.predict(x, 0), before[0])
+    assert same_predictions(strategy, resumed, range(3), (100,))

@@ -15,9 +15,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from avalanche_ext import WSN, OSNPlus, STILPlus
-from avalanche_ext.compat.heads import Heads
 from avalanche_ext.core.masks import MaskedWeight
-from avalanche_ext.core.memory import TaskMemory
+from avalanche_ext.errors import UnsafeModelError
+from avalanche_ext.parts.task import CurrentTask
+from avalanche_ext.serving.finished import FinishedTasks
+from avalanche_ext.store.masks import Masks
+from avalanche_ext.store.tasks import Store
 from tests.architectures import BODIES, OPTIMIZERS
 from tests.helpers import ALL, APPROXIMATE, EXACT, Headed, accuracy, blob_stream, blobs, build, data_of, dataset, stream
 
@@ -41,15 +44,17 @@ def changed_tasks(strategy, experiences, labels, autocast=False):
     return changed
 
 
+def step_scheduler(optimizer):
+    return LRSchedulerPlugin(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
+
+
 def random_case(kind, body, head, optimizer, tasks, global_classes=True, extras=False, autocast=False):
     torch.manual_seed(0)
     features, shape = BODIES[body]()
     last = {"plain": lambda: nn.Linear(16, 20), "growing": lambda: IncrementalClassifier(16)}
     model = Headed(features, 16) if head == "multi" else nn.Sequential(features, last[head]())
-    strategy = build(kind, model, OPTIMIZERS[optimizer], train_epochs=2, allow_revisit=True)
-    if extras:
-        scheduler = LRSchedulerPlugin(torch.optim.lr_scheduler.StepLR(strategy.optimizer, 1, 0.5))
-        strategy.plugins[-3:-3] = [Clip(), scheduler, ReplayPlugin(12)]
+    plugins = {"plugins": [Clip(), ReplayPlugin(12)], "scheduler": step_scheduler} if extras else {}
+    strategy = build(kind, model, OPTIMIZERS[optimizer], train_epochs=2, allow_revisit=True, **plugins)
     data = [
         dataset(*blobs(index, samples, shape, classes, 4 * index * global_classes), label)
         for index, (label, samples, classes) in enumerate(tasks)
@@ -73,38 +78,34 @@ def test_random_models_optimizers_and_streams(kind, body, head, optimizer, tasks
     assert random_case(kind, body, head, optimizer, tasks, global_classes, extras, autocast) == set()
 
 
-def _view_without(unprotected):
-    view = TaskMemory.view
-    return TaskMemory, "view", lambda self, task: {n: v for n, v in view(self, task).items() if not unprotected(n)}
+def _reading_the_latest(unprotected):
+    def values(self, task, own=Store.values):
+        return own(self, task) | {n: v for n, v in own(self, self.labels[-1]).items() if unprotected(n)}
+
+    return Store, "values", values
 
 
 PROTECTIONS = {
-    "own biases": (STILPlus, *_view_without(lambda name: name.endswith("0.bias"))),
-    "own statistics": (OSNPlus, *_view_without(lambda name: "running_" in name)),
-    "own norm gains": (WSN, *_view_without(lambda name: name.endswith("3.weight"))),
-    "own changes": (
-        STILPlus,
-        TaskMemory,
-        "rebuild",
-        lambda self, name, _, f=TaskMemory.rebuild: f(
-            self,
-            name,
-            max(c for c, link in self.state["changes"].items() if link["shape"] == self.state["changes"][_]["shape"]),
-        ),
-    ),
-    "own mask": (WSN, TaskMemory, "mask", lambda self, task, name: self.used(name)),
+    "own biases": (STILPlus, *_reading_the_latest(lambda name: name.endswith("0.bias"))),
+    "own statistics": (OSNPlus, *_reading_the_latest(lambda name: "running_" in name)),
+    "own norm gains": (WSN, *_reading_the_latest(lambda name: name.endswith("3.weight"))),
+    "own changes": (STILPlus, *_reading_the_latest(lambda name: name.endswith("0.weight"))),
+    "own weights": (OSNPlus, *_reading_the_latest(lambda name: name.endswith("0.weight"))),
+    "own mask": (WSN, Masks, "of", lambda self, task, name: self.union(name)),
     "frozen weights": (WSN, MaskedWeight, "partition", lambda *_: None),
-    "own weights": (OSNPlus, *_view_without(lambda name: name.endswith("0.weight"))),
-    "unpadded logits": (STILPlus, Heads, "call", lambda self, x, task: self.model(x, torch.full((len(x),), task))),
+    "weights in use": (WSN, CurrentTask, "used", lambda self, name: torch.zeros_like(self.tensors[name]).bool()),
 }
 
 
 @pytest.mark.parametrize("protection", PROTECTIONS)
-def test_the_property_fails_without_a_protection(protection, monkeypatch):
+def test_without_a_protection_the_check_names_the_task_and_without_both_the_property_fails(protection, monkeypatch):
     kind, *replacement = PROTECTIONS[protection]
     case = (kind, "norms", "multi", "sgd", [(0, 48, 3), (1, 48, 3)])
     assert random_case(*case) == set()
     monkeypatch.setattr(*replacement)
+    with pytest.raises(UnsafeModelError, match="Task 0 no longer gives the logits"):
+        random_case(*case)
+    monkeypatch.setattr(FinishedTasks, "verify", lambda *_: None)
     assert random_case(*case) == {0}
 
 
@@ -150,7 +151,7 @@ def test_real_architectures(kind, name):
     assert (list(model.state_dict()), type(model)) == (keys, model_class)
     x, _ = data_of(experiences[0])
     assert not torch.equal(strategy.predict(x, 0), strategy.predict(x, 1))
-    assert not strategy.memory.state["pretrained"]
+    assert "taken as random" in strategy.summary()
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])

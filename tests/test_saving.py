@@ -13,9 +13,10 @@ from avalanche.training.plugins import LRSchedulerPlugin
 from safetensors.torch import load_file
 from torch import nn
 
-from avalanche_ext import STIL, WSN, STILPlus, models
-from avalanche_ext.core import storage
+from avalanche_ext import STIL, WSN, STILPlus, load, models
 from avalanche_ext.errors import DivergedError, StateFileError
+from avalanche_ext.plugins import ending
+from avalanche_ext.store import file as storage
 from tests.helpers import (
     ALL,
     Headed,
@@ -30,7 +31,7 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
-FIXTURES = Path(__file__).parent / "fixtures" / "state-1"
+FIXTURES = Path(__file__).parent / "fixtures"
 MODELS = {
     "multi": small_model,
     "plain": lambda: small_model(heads=False, classes=9),
@@ -42,20 +43,22 @@ def growing_stream():
     return stream(*(dataset(*blobs(index, first_class=2 * index), label) for index, label in enumerate((3, 8, 0, 3))))
 
 
-def scheduled(strategy):
-    scheduler = torch.optim.lr_scheduler.StepLR(strategy.optimizer, 2, 0.8)
-    strategy.plugins.insert(-3, LRSchedulerPlugin(scheduler, reset_scheduler=False, reset_lr=False))
-    return strategy
+def scheduled(kind, model=None, **options):
+    def scheduler(optimizer):
+        steps = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.8)
+        return LRSchedulerPlugin(steps, reset_scheduler=False, reset_lr=False)
+
+    return build(kind, model, scheduler=scheduler, **options)
 
 
 @pytest.mark.parametrize("head", MODELS)
 @pytest.mark.parametrize("kind", ALL)
 def test_a_loaded_strategy_predicts_and_trains_on_exactly(kind, head, tmp_path):
     experiences = growing_stream()
-    original = scheduled(build(kind, MODELS[head]()))
+    original = scheduled(kind, MODELS[head]())
     original.train(experiences[:2])
     original.save(tmp_path / "state")
-    loaded = scheduled(build(kind, MODELS[head](), seed=99))
+    loaded = scheduled(kind, MODELS[head](), seed=99)
     loaded.load(tmp_path / "state")
     assert same_predictions(original, loaded, (3, 8))
     assert (loaded.inference_bytes(), loaded.training_bytes()) == (
@@ -97,7 +100,7 @@ def test_saving_from_a_plugin_keeps_the_finished_tasks(tmp_path):
 
 @pytest.mark.parametrize("kind", ALL)
 def test_avalanches_own_checkpoints(kind, tmp_path):
-    experiences, original = blob_stream(), scheduled(build(kind))
+    experiences, original = blob_stream(), scheduled(kind)
     original.train(experiences[:2])
     save_checkpoint(original, tmp_path / "checkpoint")
     loaded, done = maybe_load_checkpoint(build(kind), tmp_path / "checkpoint")
@@ -107,14 +110,16 @@ def test_avalanches_own_checkpoints(kind, tmp_path):
     assert same_predictions(original, loaded, range(3))
 
 
+@pytest.mark.parametrize("folder", ["state-1", "state-2"])
 @pytest.mark.parametrize("kind", ALL)
-def test_files_of_format_1_keep_their_logits_and_train_on(kind):
-    expected, strategy = load_file(FIXTURES / "logits.safetensors"), build(kind)
-    strategy.load(FIXTURES / f"{kind.__name__}.state")
+def test_files_of_every_format_keep_their_logits_and_train_on(kind, folder):
+    expected, strategy = load_file(FIXTURES / folder / "logits.safetensors"), build(kind)
+    strategy.load(path := FIXTURES / folder / f"{kind.__name__}.state")
+    assert torch.equal(load(path, small_model())(expected["x"], 5), strategy.predict(expected["x"], 5))
     for task in (0, 5):
         torch.testing.assert_close(strategy.predict(expected["x"], task), expected[f"{kind.__name__} {task}"])
     strategy.train(blob_stream([2])[0])
-    assert strategy.memory.tasks == [0, 5, 2]
+    assert strategy.finished_tasks() == [0, 5, 2]
 
 
 @pytest.fixture
@@ -144,7 +149,7 @@ def test_any_cut_or_altered_byte_is_refused(saved):
             saved.write_bytes(damaged)
             with pytest.raises(StateFileError, match="cut|damaged|newer"):
                 strategy.load(saved)
-    assert strategy.memory.tasks == []
+    assert strategy.finished_tasks() == []
 
 
 def test_wrong_files_are_refused_by_name(saved, monkeypatch):
@@ -160,23 +165,27 @@ def test_wrong_files_are_refused_by_name(saved, monkeypatch):
     assert_refused(saved, "newer format 3")
 
 
-def _set_shapes(tree):
-    for change in tree["memory"]["changes"].values():
-        change["shape"][0] = 10**12
+def _in_changes(field, value):
+    def edit(tree):
+        for node in tree["finished"]["store"]["nodes"]:
+            if node[0] == "Rounded":
+                node[field] = value(node[field])
+
+    return edit
 
 
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (_set_shapes, "of shape"),
-        (lambda tree: tree["history"][0].update(classes=[10**12]), "more classes"),
-        (lambda tree: tree["memory"]["changes"][0].update(parent=0), "does not follow"),
-        (lambda tree: tree["memory"]["changes"][0].update(packed=b"12345678"), "coded block"),
-        (lambda tree: tree.pop("plan"), "inconsistent"),
+        (_in_changes(2, lambda shape: [10**12, shape[1]]), "there and"),
+        (lambda tree: tree["finished"]["history"][0].update(classes=[10**12]), "more classes"),
+        (_in_changes(1, lambda _: {"node": 10**6}), "inconsistent"),
+        (_in_changes(4, lambda _: b"12345678"), "coded block"),
+        (lambda tree: tree["training"].pop("plan"), "inconsistent"),
     ],
 )
 def test_a_file_with_a_good_checksum_is_still_checked(saved, edit, reason):
-    tree = storage.load_tree(saved, torch.device("cpu"))
+    _, tree = storage.load_tree(saved, torch.device("cpu"))
     edit(tree)
     storage.save_tree(tree, saved)
     assert_refused(saved, reason)
@@ -185,7 +194,7 @@ def test_a_file_with_a_good_checksum_is_still_checked(saved, edit, reason):
 def test_a_process_killed_while_saving_leaves_the_old_file(saved):
     before = saved.read_bytes()
     program = (
-        "import os, sys, pathlib; from avalanche_ext.core import storage; os.fsync = lambda _: os._exit(9);"
+        "import os, sys, pathlib; from avalanche_ext.store import file as storage; os.fsync = lambda _: os._exit(9);"
         "storage.save_tree({}, pathlib.Path(sys.argv[1]))"
     )
     assert subprocess.run([sys.executable, "-c", program, saved]).returncode == 9
@@ -208,7 +217,7 @@ class Fail(SupervisedPlugin):
 @pytest.mark.parametrize("kind", ALL)
 def test_a_failed_task_loses_nothing_and_can_be_trained_again(kind, error):
     experiences, fail = blob_stream((0, 1)), Fail()
-    strategy, reference = scheduled(build(kind, plugins=[fail])), scheduled(build(kind))
+    strategy, reference = scheduled(kind, plugins=[fail]), scheduled(kind)
     for task, experience in enumerate(experiences):
         fail.error = error
         with pytest.raises(error):
@@ -224,9 +233,9 @@ def test_a_failure_while_storing_is_undone_too(monkeypatch):
     experiences = blob_stream((0, 1))
     strategy = trained(WSN, experiences[:1])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(type(strategy), "finish_task", lambda _: 1 / 0)
+        patch.setattr(ending, "check_earlier_tasks", lambda *_: 1 / 0)
         strategy.train(experiences[1])
-    assert strategy.memory.tasks == [0]
+    assert strategy.finished_tasks() == [0]
     strategy.train(experiences[1])
     assert same_predictions(strategy, trained(WSN, experiences), (0, 1))
 

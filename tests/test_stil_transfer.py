@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from avalanche_ext import GPM, ONE, STIL
-from avalanche_ext.plugins import detector
+from avalanche_ext.parts import detector
 from tests.helpers import Headed, accuracy, blob_stream, blobs, data_of, dataset, same_predictions, stream, trained
 from tests.test_methods import families
 
@@ -51,7 +51,7 @@ def test_only_the_nearest_tasks_subspaces_open(top_k, opened):
 
 
 def test_the_layer_wise_choice_reaches_the_weights(monkeypatch):
-    def distances(self, strategy, values, layers, name, wanted):
+    def distances(self, _, values, layers, wanted):
         return {layer: [1.0 + (task == (layer == "body.0")) for task in wanted] for layer in layers}
 
     monkeypatch.setattr(detector.SimilarTasks, "distances", distances)

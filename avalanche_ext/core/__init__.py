@@ -1,1 +1,1 @@
-"""The methods' maths and stored state, in torch alone. Private."""
+"""The methods' maths, on plain tensors. Private."""

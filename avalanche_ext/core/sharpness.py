@@ -1,7 +1,6 @@
-"""OSN's sharpness-aware step (Eq. 8) and mixed batches (Eq. 9)."""
+"""OSN's sharpness-aware step (Eq. 8)."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,19 +14,3 @@ def ascend(weights: Sequence[Tensor], gradients: Sequence[Tensor], radius: float
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.addcmul_(gradient, scale)
     return before
-
-
-class MixedBatch(NamedTuple):
-    x: Tensor
-    y: Tensor
-    other_y: Tensor
-    gamma: float
-
-    def loss(self, criterion: Callable[[Tensor, Tensor], Tensor], logits: Tensor) -> Tensor:
-        """For cross-entropy this equals the loss on Eq. 9's mixed labels, and it needs no soft targets."""
-        return torch.lerp(criterion(logits, self.other_y), criterion(logits, self.y), self.gamma)
-
-
-def mix(x: Tensor, y: Tensor, gamma: float) -> MixedBatch:
-    partner = torch.randperm(len(x), device=x.device)
-    return MixedBatch(x.index_select(0, partner).lerp_(x, gamma), y, y.index_select(0, partner), gamma)

@@ -7,7 +7,8 @@ import ot
 import torch
 from torch import Tensor
 
-MIN_SAMPLES = 4
+from avalanche_ext.arguments import MIN_KEPT_SAMPLES
+
 # In few dimensions the halves of a sample lie so close that a ratio to their distance would be mostly noise.
 MIN_WITHIN_SHARE = 0.3
 
@@ -25,7 +26,7 @@ def wasserstein(a: Tensor, b: Tensor) -> float:
 def calibrated_distance(a: Tensor, b: Tensor) -> float:
     """How much further apart two samples are than two halves of one: about 0 for equal distributions, at any scale."""
     half = min(len(a), len(b)) // 2
-    if 2 * half < MIN_SAMPLES:
+    if 2 * half < MIN_KEPT_SAMPLES:
         return math.inf
     a1, a2, b1, b2 = a[:half], a[half : 2 * half], b[:half], b[half : 2 * half]
     between = wasserstein(a1, b1) + wasserstein(a2, b2)

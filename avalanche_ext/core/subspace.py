@@ -3,17 +3,13 @@
 Groups of lower rank are padded with zero columns.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from avalanche_ext.core.capture import Forward, watching_rows
-from avalanche_ext.core.slots import Slots
-
 # Past this width a layer is described by as many rows, not by a (width, width) matrix.
 MAX_DENSE_WIDTH = 1024
-MAX_ROWS_PER_SAMPLE = 32
 # Packing a smaller basis saves no time, and packing a larger one costs two copies of it.
 MIN_PACKED, MAX_PACKED = 50_000, 2**21
 # Eigenvalues under this share of the energy are float32 noise, and their vectors arbitrary.
@@ -60,26 +56,6 @@ class InputGram:
         """At most MAX_DENSE_WIDTH rows with this Gram matrix; a wider layer keeps its strongest directions."""
         values, vectors, _ = self.spectrum()
         return (vectors * values.sqrt()[:, None]).mT[:, :MAX_DENSE_WIDTH].float().contiguous()
-
-
-def collect_grams(
-    slots: Slots, names: Collection[str], forward: Forward, batches: Iterable[Tensor], samples: int
-) -> dict[str, InputGram]:
-    """Run `batches`, which hold `samples` samples in all. Patches and positions are thinned at random."""
-    grams: dict[str, InputGram] = {}
-
-    def see(name: str, rows: Tensor) -> None:
-        per_sample = MAX_DENSE_WIDTH / samples if rows.shape[-1] > MAX_DENSE_WIDTH else MAX_ROWS_PER_SAMPLE
-        most = max(1, round(per_sample * len(x)))
-        if rows.shape[1] > most:
-            rows = rows[:, torch.randperm(rows.shape[1], device=rows.device)[:most]]
-        with torch.autocast(rows.device.type, enabled=False):
-            grams.setdefault(name, InputGram()).add(rows)
-
-    with watching_rows(slots, names, see):
-        for x in batches:
-            forward(x)
-    return grams
 
 
 def new_basis(gram: InputGram, energy_share: float, basis: Tensor | None = None) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+Values = dict[str, Tensor]  # a model's tensors, by name
+
 
 def map_leaves(tree: Any, change: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
     """A copy with new containers. By default it shares the leaves, which makes it a cheap snapshot."""

@@ -4,7 +4,7 @@ from typing import Any
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 
-from avalanche_ext.core import scores
+from avalanche_ext.evaluation import scores
 
 
 class ContinualMetrics(PluginMetric):

@@ -18,9 +18,6 @@ from avalanche.benchmarks.scenarios import CLScenario, DatasetExperience, EagerC
 from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 
-from avalanche_ext.compat.batches import read
-from avalanche_ext.compat.experiences import classes, task_labels
-from avalanche_ext.compat.loop import Loop
 from avalanche_ext.core.seeding import generator, seed_globals
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import catalog
@@ -30,6 +27,9 @@ from avalanche_ext.models import MultiHead
 from avalanche_ext.models.layers import use_batch_statistics
 from avalanche_ext.streams import from_archive
 from avalanche_ext.streams.tasks import first, make_benchmark
+from avalanche_ext.training.batches import read
+from avalanche_ext.training.experiences import classes, task_labels
+from avalanche_ext.training.loop import Loop
 
 VALIDATION_SHARE = 0.1
 # With no epochs given, a task gets about this many steps, within these epochs.

@@ -2,37 +2,33 @@
 
 from typing import Any, NamedTuple
 
+from avalanche_ext import arguments
+from avalanche_ext.arguments import names
+
 
 class Entry(NamedTuple):
     path: str
-    options: str = ""
+    options: tuple[str, ...] = ()
     fixed: dict[str, Any] = {}
 
 
-_OURS = "pretrained allow_revisit"
-_MASKS = f"{_OURS} density score_lr"
-_SHARING = f"{_MASKS} shared_fraction rho mixup_weight mixup_alpha"
-_DETECTOR = "kept_samples similarity_threshold"
-_STIL = "top_k similarity_rule layer_wise similarity_loss transfer_head open_similar patience refresh_statistics"
-_BASELINES = "avalanche_ext.compat.baselines"
+_BASELINES = "avalanche_ext.experiments.baselines"
 
 STRATEGIES = {
-    "stil": Entry("avalanche_ext.STIL", f"{_OURS} energy energy_step basis_samples {_DETECTOR} {_STIL}"),
-    "osn": Entry("avalanche_ext.OSN", f"{_SHARING} energy basis_samples"),
-    "stil+": Entry(
-        "avalanche_ext.STILPlus", f"{_OURS} task_bytes forward_transfer backward_transfer blend {_DETECTOR}"
-    ),
-    "osn+": Entry("avalanche_ext.OSNPlus", f"{_SHARING} task_bytes forward_transfer"),
-    "gpm": Entry("avalanche_ext.GPM", f"{_OURS} energy energy_step basis_samples"),
-    "wsn": Entry("avalanche_ext.WSN", _MASKS),
+    "stil": Entry("avalanche_ext.STIL", names(arguments.STILArguments)),
+    "osn": Entry("avalanche_ext.OSN", names(arguments.OSNArguments)),
+    "stil+": Entry("avalanche_ext.STILPlus", names(arguments.STILPlusArguments)),
+    "osn+": Entry("avalanche_ext.OSNPlus", names(arguments.OSNPlusArguments)),
+    "gpm": Entry("avalanche_ext.GPM", names(arguments.GPMArguments)),
+    "wsn": Entry("avalanche_ext.WSN", names(arguments.WSNArguments)),
     "one": Entry("avalanche_ext.ONE"),
     "one-warm": Entry("avalanche_ext.ONE", fixed={"warm_start": True}),
-    "one-rounded": Entry("avalanche_ext.STILPlus", "task_bytes", {"forward_transfer": False, "kept_samples": 0}),
+    "one-rounded": Entry("avalanche_ext.STILPlus", ("task_bytes",), {"forward_transfer": False, "kept_samples": 0}),
     "joint": Entry(f"{_BASELINES}.Naive"),
     "naive": Entry(f"{_BASELINES}.Naive"),
-    "ewc": Entry(f"{_BASELINES}.EWC", "ewc_lambda mode decay_factor", {"ewc_lambda": 100.0}),
-    "lwf": Entry(f"{_BASELINES}.LwF", "alpha temperature", {"alpha": 1.0, "temperature": 2.0}),
-    "gem": Entry(f"{_BASELINES}.GEM", "patterns_per_exp memory_strength", {"patterns_per_exp": 200}),
+    "ewc": Entry(f"{_BASELINES}.EWC", ("ewc_lambda", "mode", "decay_factor"), {"ewc_lambda": 100.0}),
+    "lwf": Entry(f"{_BASELINES}.LwF", ("alpha", "temperature"), {"alpha": 1.0, "temperature": 2.0}),
+    "gem": Entry(f"{_BASELINES}.GEM", ("patterns_per_exp", "memory_strength"), {"patterns_per_exp": 200}),
 }
 TEXT_OPTIONS = ("similarity_rule", "mode")
 DEFAULT_STRATEGIES = ["stil", "osn", "stil+", "osn+", "one", "naive", "ewc", "lwf", "gem"]

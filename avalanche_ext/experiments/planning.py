@@ -116,8 +116,8 @@ def _parse_variant(text: str) -> tuple[str, dict[str, Any]]:
     return strategy, own
 
 
-def _options(strategy: str) -> list[str]:
-    return catalog.STRATEGIES[strategy].options.split() if strategy in catalog.STRATEGIES else []
+def _options(strategy: str) -> tuple[str, ...]:
+    return catalog.STRATEGIES[strategy].options if strategy in catalog.STRATEGIES else ()
 
 
 def _takes_option(strategy: str, key: str) -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from avalanche_ext.core import scores
 from avalanche_ext.errors import InputError
+from avalanche_ext.evaluation import scores
 from avalanche_ext.experiments.config_files import decode
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.files import write_text

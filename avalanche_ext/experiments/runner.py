@@ -14,19 +14,20 @@ from avalanche.checkpointing import maybe_load_checkpoint, save_checkpoint
 from filelock import FileLock
 from tqdm import tqdm
 
-from avalanche_ext.compat.baselines import stored_sizes
 from avalanche_ext.compat.pickling import pickle_by_name
 from avalanche_ext.core.seeding import seed_globals
 from avalanche_ext.errors import DivergedError, InputError, NoRoomWarning
 from avalanche_ext.evaluation import ContinualMetrics, WandbLogger
+from avalanche_ext.experiments.baselines import stored_sizes
 from avalanche_ext.experiments.building import Stream, all_at_once, build_strategy, build_stream, with_automatic_choices
 from avalanche_ext.experiments.provenance import commit, hardware
 from avalanche_ext.experiments.results import Record, failed_record, new_record
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.files import replacing, write_text
+from avalanche_ext.parts.detector import SimilarTasks
+from avalanche_ext.plugins.detecting import DetectingPlugin
+from avalanche_ext.plugins.masking import WSNPlugin
 from avalanche_ext.strategies.base import ContinualStrategy
-from avalanche_ext.strategies.detecting import DetectingStrategy
-from avalanche_ext.strategies.masking import MaskingStrategy
 
 # A run younger than this is quicker to repeat than to keep saving.
 SAVE_AFTER_SECONDS = 5
@@ -174,8 +175,9 @@ def _measures(strategy: Any) -> dict[str, Any]:
         "training_bytes": strategy.training_bytes(),
     }
     measures["fullness"] = strategy.fullness()
-    if isinstance(strategy, MaskingStrategy) and strategy.memory.masked_names():
-        measures["cap"] = strategy.capacity()
-    if isinstance(strategy, DetectingStrategy):
-        measures["similar_tasks"] = {str(task): layers for task, layers in strategy._similar().items()}
+    if isinstance(strategy.method, WSNPlugin) and measures["fullness"]:
+        measures["cap"] = strategy.method.capacity()
+    if isinstance(strategy.method, DetectingPlugin):
+        found = strategy.method._parts.find(SimilarTasks).state["similar"]
+        measures["similar_tasks"] = {str(task): layers for task, layers in found.items()}
     return measures

@@ -7,9 +7,12 @@ import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.models import avalanche_forward
 
-from avalanche_ext.compat.batches import read
-from avalanche_ext.core.slots import Slots, Values
+from avalanche_ext.core.tree import Values
 from avalanche_ext.experiments.settings import Run
+from avalanche_ext.inspection.copies import with_values
+from avalanche_ext.inspection.heads import unwrapped
+from avalanche_ext.inspection.tensors import NamedTensors
+from avalanche_ext.training.batches import read
 
 
 def schedule_plugins(run: Run) -> list[SupervisedPlugin]:
@@ -64,18 +67,18 @@ class PlateauSchedule(SupervisedPlugin):
         strategy.adapted_dataset = dataset.subset(order[count:].tolist()).train()
 
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
-        slots = Slots(strategy.model)
-        with slots.showing({}):
-            loss = sum(len(batch[0]) * self._loss(strategy, batch) for batch in self._held_out)
+        live = NamedTensors(unwrapped(strategy.model))
+        model = with_values(live, {}).model.eval()
+        loss = sum(len(batch[0]) * self._loss(strategy, model, batch) for batch in self._held_out)
         self._waited += 1
         if loss < self._best_loss:
-            self._best, self._best_loss, self._waited = slots.snapshot(), loss, 0
+            self._best, self._best_loss, self._waited = live.snapshot(), loss, 0
         elif self._waited == self.patience:
             self._rate, self._waited = self._rate / self.factor, 0
             _set_rate(strategy, self._rate)
         # Our strategies have stored the task by the time that this plugin hears of its end.
         if self._rate < min(self.min_lr, self.lr) or strategy.clock.train_exp_epochs == strategy.train_epochs - 1:
-            slots.assign(self._best)
+            live.assign(self._best)
             strategy.stop_training()
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
@@ -83,6 +86,7 @@ class PlateauSchedule(SupervisedPlugin):
         _set_rate(strategy, self.lr)
         strategy._stop_training = False  # Left set by a stop in the last epoch, it would skip the next task.
 
-    def _loss(self, strategy: Any, batch: Any) -> float:
+    @torch.no_grad()
+    def _loss(self, strategy: Any, model: torch.nn.Module, batch: Any) -> float:
         x, y, *_, labels = (part.to(strategy.device) for part in batch)
-        return float(strategy._criterion(avalanche_forward(strategy.model, x, labels), y))
+        return float(strategy._criterion(avalanche_forward(model, x, labels), y))

@@ -1,1 +1,1 @@
-"""One short file per strategy. Import them from `avalanche_ext`."""
+"""Each method's plugin on our own loop. Import them from `avalanche_ext`."""

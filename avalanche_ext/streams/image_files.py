@@ -12,8 +12,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from avalanche_ext.compat.batches import WholeBatchDataset
 from avalanche_ext.errors import InputError
+from avalanche_ext.training.batches import WholeBatchDataset
 
 MAX_DEPTH = 8
 MAX_CACHE_BYTES = 512 * 2**20

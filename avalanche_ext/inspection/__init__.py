@@ -1,0 +1,1 @@
+"""The user's model and batches: naming, copying, checking and calling them. Private."""

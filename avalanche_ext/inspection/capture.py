@@ -1,0 +1,112 @@
+"""Read what layers receive, through hooks that last one block."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.core.seeding import generator
+from avalanche_ext.core.subspace import MAX_DENSE_WIDTH, InputGram
+from avalanche_ext.inspection.layers import rule_for
+from avalanche_ext.inspection.nests import Nest, row_count
+from avalanche_ext.inspection.tensors import NamedTensors
+
+Forward = Callable[[Nest], Any]  # runs one batch
+
+MAX_FEATURES = 1024
+MAX_ROWS_PER_SAMPLE = 32
+
+
+@contextmanager
+def watching(modules: Mapping[str, nn.Module], see: Callable[[str, nn.Module, Any, Any], None]) -> Iterator[None]:
+    """Call `see(name, module, args, kwargs)` before each forward call of `modules`."""
+    with ExitStack() as hooks:
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_pre_hook(partial(see, name), with_kwargs=True))
+        yield
+
+
+@contextmanager
+def watching_rows(model: NamedTensors, names: Collection[str], see: Callable[[str, Tensor], None]) -> Iterator[None]:
+    """Call `see(weight name, rows)` with the rows (groups, n, width) that each named weight multiplies."""
+    name_of = {id(model[name]): name for name in names}
+
+    def apply_rule(_: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        rule = rule_for(module)
+        for attribute, rows in (rule(module, *args, **kwargs) if rule else {}).items():
+            if name := name_of.get(id(getattr(module, attribute))):
+                see(name, rows if rows.dim() == 3 else rows[None])
+
+    holders = {n: m for n, m in model.modules.items() if any(id(p) in name_of for p in m.parameters(recurse=False))}
+    with watching(holders, apply_rule):
+        yield
+
+
+def collect_grams(
+    model: NamedTensors, names: Collection[str], forward: Forward, batches: Iterable[Nest], samples: int
+) -> dict[str, InputGram]:
+    """Run `batches`, which hold `samples` samples in all. Patches and positions are thinned at random."""
+    grams: dict[str, InputGram] = {}
+
+    def see(name: str, rows: Tensor) -> None:
+        per_sample = MAX_DENSE_WIDTH / samples if rows.shape[-1] > MAX_DENSE_WIDTH else MAX_ROWS_PER_SAMPLE
+        most = max(1, round(per_sample * row_count(batch)))
+        if rows.shape[1] > most:
+            rows = rows[:, torch.randperm(rows.shape[1], device=rows.device)[:most]]
+        with torch.autocast(rows.device.type, enabled=False):
+            grams.setdefault(name, InputGram()).add(rows)
+
+    with watching_rows(model, names, see):
+        for batch in batches:
+            forward(batch)
+    return grams
+
+
+def layer_features(
+    model: NamedTensors, layers: Iterable[str], forward: Forward, batches: Iterable[Nest]
+) -> dict[str, Tensor]:
+    """Each layer's input as (samples, features). A layer that takes no real numbers per sample is left out."""
+    chunks: dict[str, list[Tensor]] = {name: [] for name in layers if name in model.modules}
+    seen: dict[str, Tensor | None] = {}
+    samples = 0
+
+    def see(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if name not in seen:
+            seen[name] = _per_sample(module, next(iter((*args, *kwargs.values())), None), row_count(batch))
+
+    with watching({name: model.modules[name] for name in chunks}, see):
+        for batch in batches:
+            seen.clear()
+            forward(batch)
+            samples += row_count(batch)
+            for name, features in seen.items():
+                if features is not None:
+                    chunks[name].append(features)
+    whole = {name: parts for name, parts in chunks.items() if sum(map(len, parts)) == samples}
+    return {name: torch.cat(parts) for name, parts in whole.items() if len({p.shape[1] for p in parts}) == 1}
+
+
+def _per_sample(module: nn.Module, value: object, samples: int) -> Tensor | None:
+    if not isinstance(value, Tensor) or not value.is_floating_point() or value.dim() < 2:
+        return None
+    if value.dim() == 3 and value.shape[1] == samples and (len(value) != samples or _sequence_first(module)):
+        value = value.transpose(0, 1)
+    if len(value) % samples:
+        return None
+    flat = value.reshape(samples, -1)
+    if flat.shape[1] > MAX_FEATURES:
+        flat = flat[:, _coordinates(flat.shape[1]).to(flat.device)]
+    return flat.to(torch.float32, copy=True)
+
+
+def _sequence_first(module: nn.Module) -> bool:
+    return getattr(module, "batch_first", True) is False
+
+
+@cache
+def _coordinates(width: int) -> Tensor:
+    """A fixed random subset of coordinates keeps squared distances, up to scale, in bounded memory."""
+    return torch.randperm(width, generator=generator("coordinates"))[:MAX_FEATURES].sort().values

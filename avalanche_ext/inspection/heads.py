@@ -1,0 +1,146 @@
+"""Avalanche's growing classifiers, seen one task at a time."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.core.seeding import private_randomness
+from avalanche_ext.inspection.copies import with_values, without_values
+from avalanche_ext.inspection.structure import Structure
+from avalanche_ext.inspection.tensors import NamedTensors
+
+ABSENT_CLASS = -1000.0  # the logit that Avalanche gives a masked class
+
+
+def from_avalanche(name: str) -> Any:
+    """A name from Avalanche's dynamic modules. Until someone imports them, no object is an instance of one."""
+    return getattr(sys.modules.get("avalanche.models.dynamic_modules"), name, ())
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DataParallel, DistributedDataParallel and torch.compile."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+
+
+class TaskDescription:
+    """What a dynamic module asks of an experience in order to grow."""
+
+    def __init__(self, label: int, class_ids: list[int], experience: Any = None) -> None:
+        self.task_label, self.task_labels, self.classes_in_this_experience = label, [label], class_ids
+        self._experience = experience
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._experience, name)
+
+
+class Heads:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = unwrapped(model)
+        dynamic = {n: m for n, m in self.model.named_modules() if isinstance(m, from_avalanche("DynamicModule"))}
+        multi, single = from_avalanche("MultiHeadClassifier"), from_avalanche("IncrementalClassifier")
+        self.grows = bool(dynamic)
+        self.multi_heads: list[Any] = [module for module in dynamic.values() if isinstance(module, multi)]
+        self._prefixes = tuple(f"{n}.".lstrip(".") for n, m in dynamic.items() if isinstance(m, (multi, single)))
+        self._rename = partial(_common_name, self._prefixes) if self.multi_heads else str
+        idle = [from_avalanche(name).adaptation for name in ("DynamicModule", "MultiTaskModule") if dynamic]
+        self._as_built = [Structure(m) for m in dynamic.values() if getattr(type(m), "adaptation", None) not in idle]
+
+    def in_head(self, name: str) -> bool:
+        return name.startswith(self._prefixes)
+
+    def common_name(self, name: str) -> str:
+        """Every task's head goes by one name, with `*` for the task label."""
+        return self._rename(name)
+
+    def tensors(self, task: int) -> NamedTensors:
+        """The live model's, with no head but `task`'s."""
+        with self._only(task) as tensors:
+            return tensors
+
+    def copy(self, task: int, values: Mapping[str, Tensor]) -> NamedTensors:
+        """A private copy of the model, with no head but `task`'s."""
+        with self._only(task) as tensors:
+            return with_values(tensors, values)
+
+    def outline(self, task: int) -> NamedTensors:
+        """As `copy`, without values."""
+        with self._only(task) as tensors:
+            return without_values(tensors)
+
+    def grown_copy(self, task: TaskDescription, device: torch.device, seed: int) -> nn.Module:
+        """A copy with a head for a task that has not been learnt."""
+        labels = [int(label) for head in self.multi_heads[:1] for label in head.classifiers]
+        kept = task.task_label if task.task_label in labels or not labels else labels[0]
+        model = self.copy(kept, {}).model
+        if self.grows:
+            grow(model, task, device, seed)
+        return model
+
+    def shrink(self) -> None:
+        """Back to the heads that the model was built with."""
+        for structure in self._as_built:
+            structure.restore()
+
+    @contextmanager
+    def _only(self, task: int) -> Iterator[NamedTensors]:
+        """Hide the other tasks' heads, so that nothing done inside grows with the number of tasks."""
+        hidden = [(head, head.classifiers._modules, head._buffers) for head in self.multi_heads]
+        try:
+            for head, modules, buffers in hidden:
+                vars(head.classifiers)["_modules"] = {key: modules[key] for key in [str(task)] if key in modules}
+                vars(head)["_buffers"] = {key: buffers[key] for key in [f"active_units_T{task}"] if key in buffers}
+            yield NamedTensors(self.model, self._rename)
+        finally:
+            for head, modules, buffers in hidden:
+                vars(head.classifiers)["_modules"], vars(head)["_buffers"] = modules, buffers
+
+
+def _common_name(prefixes: tuple[str, ...], name: str) -> str:
+    if name.startswith(prefixes):
+        return re.sub(r"((?:^|\.)(?:classifiers\.|active_units_T))-?\d+", r"\1*", name)
+    return name
+
+
+def grow(model: nn.Module, task: TaskDescription, device: torch.device, seed: int) -> None:
+    """Grow a head that depends on the seed and the label alone, whether for training or for evaluation."""
+    dynamic = [(m, m.training) for m in model.modules() if isinstance(m, from_avalanche("DynamicModule"))]
+    for module, _ in dynamic:
+        module.training = True  # In evaluation mode Avalanche would mask every class of a new head.
+        for name, buffer in module._buffers.items():
+            # Adaptation writes to them in place, which `Structure` could not undo.
+            module._buffers[name] = None if buffer is None else buffer.clone()
+    with private_randomness(device, seed, "head", task.task_label):
+        from_avalanche("avalanche_model_adaptation")(model, task)
+    for module, training in dynamic:
+        module.training = training
+    model.to(device)
+
+
+def widen(logits: Tensor, width: int) -> Tensor:
+    missing = width - logits.shape[1]
+    return nn.functional.pad(logits, (0, missing), value=ABSENT_CLASS) if missing > 0 else logits
+
+
+def merge(parts: Sequence[Any], rows: Sequence[Tensor]) -> Any:
+    """Put the outputs of several tasks back in the batch's order."""
+    first = parts[0]
+    if isinstance(first, Mapping):
+        return type(first)({key: merge([part[key] for part in parts], rows) for key in first})  # type: ignore[call-arg]
+    if isinstance(first, list | tuple):
+        return getattr(first, "_make", type(first))([merge(column, rows) for column in zip(*parts, strict=True)])
+    if not isinstance(first, Tensor):
+        return first
+    if first.dim() == 0:  # a loss
+        return sum(part * len(own) for part, own in zip(parts, rows, strict=True)) / sum(map(len, rows))
+    if first.dim() == 2:
+        width = max(part.shape[1] for part in parts)
+        parts = [widen(part, width) for part in parts]
+    return torch.cat(list(parts))[torch.cat(list(rows)).argsort()]

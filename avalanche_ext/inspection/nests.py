@@ -1,0 +1,54 @@
+"""Inputs and outputs that are one tensor, or any nest of dicts, lists and tuples over tensors."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avalanche_ext.errors import UnsafeModelError
+
+Nest = Any
+
+
+def map_tensors(nest: Nest, change: Callable[[Tensor], Any]) -> Nest:
+    """Unlike torch's pytree, this enters any Mapping, such as a tokenizer's output, and keeps its type."""
+    if isinstance(nest, Tensor):
+        return change(nest)
+    if isinstance(nest, Mapping):
+        return type(nest)({key: map_tensors(value, change) for key, value in nest.items()})  # type: ignore[call-arg]
+    if isinstance(nest, list | tuple):
+        items = [map_tensors(value, change) for value in nest]
+        return getattr(nest, "_make", type(nest))(items)
+    return nest
+
+
+def tensors_in(nest: Nest) -> Iterator[Tensor]:
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, Mapping | list | tuple):
+        for value in nest.values() if isinstance(nest, Mapping) else nest:
+            yield from tensors_in(value)
+
+
+def row_count(nest: Nest) -> int:
+    return nest.shape[0] if isinstance(nest, Tensor) else len(next(tensors_in(nest)))
+
+
+def take_rows(nest: Nest, rows: Tensor | slice) -> Nest:
+    return map_tensors(nest, lambda tensor: tensor[rows] if tensor.dim() else tensor)
+
+
+def to_device(nest: Nest, device: torch.device, non_blocking: bool = False) -> Nest:
+    return map_tensors(nest, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+
+def logits_of(outputs: Nest) -> Tensor:
+    """The outputs themselves, their `logits`, or else their first tensor that is no loss."""
+    if isinstance(outputs, Tensor):
+        return outputs
+    named = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
+    logits = next((tensor for tensor in tensors_in([named, outputs]) if tensor.dim()), None)
+    if logits is None:
+        raise UnsafeModelError(f"The model returned a {type(outputs).__name__} with no logits. Return a tensor.")
+    return logits

@@ -1,0 +1,84 @@
+"""A model's parameters and buffers by name."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.core.tree import Values
+
+
+class NamedTensors(Mapping[str, Tensor]):
+    """Every parameter and buffer, persistent or not. A tied parameter appears once, under its first name.
+
+    Buffers are looked up at each use, because a forward pass may replace them.
+    """
+
+    def __init__(self, model: nn.Module, rename: Callable[[str], str] = str) -> None:
+        self.model, self.rename = model, rename
+        self.modules: dict[str, nn.Module] = {}
+        self.parameters: dict[str, nn.Parameter] = {}
+        self.buffers: dict[str, tuple[nn.Module, str]] = {}
+        seen: set[int] = set()
+        for path, module in model.named_modules():
+            self.modules[rename(path)], prefix = module, f"{path}." if path else ""
+            for attribute, parameter in module._parameters.items():
+                if parameter is not None and id(parameter) not in seen:
+                    seen.add(id(parameter))
+                    self.parameters[rename(prefix + attribute)] = parameter
+            for attribute, buffer in module._buffers.items():
+                if buffer is not None:
+                    self.buffers[rename(prefix + attribute)] = module, attribute
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name in self.parameters:
+            return self.parameters[name]
+        module, attribute = self.buffers[name]
+        return getattr(module, attribute)
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self.parameters
+        yield from self.buffers
+
+    def __len__(self) -> int:
+        return len(self.parameters) + len(self.buffers)
+
+    def snapshot(self) -> Values:
+        return {name: tensor.detach().clone() for name, tensor in self.items()}
+
+    def snapshot_buffers(self) -> Values:
+        return {name: self[name].detach().clone() for name in self.buffers}
+
+    @torch.no_grad()
+    def assign(self, values: Mapping[str, Tensor]) -> None:
+        """Copy `values` in. A parameter of another size, such as a grown head, takes the part that overlaps."""
+        for name, value in values.items():
+            if name not in self:
+                continue
+            target = self[name]
+            if target.shape == value.shape:
+                target.copy_(value)
+            elif name in self.buffers:
+                target.data = value.to(target.device, copy=True)
+            else:
+                overlap = tuple(slice(min(sizes)) for sizes in zip(target.shape, value.shape, strict=True))
+                target[overlap] = value[overlap]
+
+
+def owner(tensor_name: str) -> str:
+    """The name of the module that holds a tensor."""
+    return tensor_name.rpartition(".")[0]
+
+
+@contextmanager
+def fixed_statistics(model: nn.Module) -> Iterator[bool]:
+    """Make norm layers use their running statistics and leave them alone. Yields whether there were any."""
+    layers = [m for m in model.modules() if m.training and getattr(m, "running_mean", None) is not None]
+    try:
+        for layer in layers:
+            layer.training = False
+        yield bool(layers)
+    finally:
+        for layer in layers:
+            layer.training = True

@@ -1,0 +1,54 @@
+"""Keep old tasks' running statistics in step with the shared weights."""
+
+import math
+
+import torch
+from torch import nn
+
+from avalanche_ext.core.seeding import private_randomness
+from avalanche_ext.core.tree import Values
+from avalanche_ext.inspection.nests import Nest, row_count, take_rows
+from avalanche_ext.inspection.tensors import NamedTensors, owner
+from avalanche_ext.parts.detector import SimilarTasks
+from avalanche_ext.parts.part import Part
+from avalanche_ext.parts.task import CurrentTask
+from avalanche_ext.parts.trial import MAX_BATCH
+from avalanche_ext.store.encodings import Exact
+
+
+class RefreshStatistics(Part):
+    """Projection leaves a little of each old task's input unprotected. Later tasks learn in just those directions,
+    which moves the mean and variance that the old task's norm layers see.
+    """
+
+    def __init__(self, detector: SimilarTasks) -> None:
+        self.detector = detector
+
+    def after_storing(self, task: CurrentTask) -> None:
+        samples = self.detector.state["samples"]
+        for old in task.earlier if _norms(task.tensors) else ():
+            if old != task.label and old in samples:
+                task.revise(old, {name: Exact(value) for name, value in _statistics(task, old, samples[old]).items()})
+
+
+def _norms(model: NamedTensors) -> dict[str, nn.modules.batchnorm._NormBase]:
+    return {
+        name: module
+        for name, module in model.modules.items()
+        if isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+    }
+
+
+def _statistics(task: CurrentTask, old: int, x: Nest) -> Values:
+    """As training would measure them, with dropout. Torch's `update_bn` would wipe a layer kept in evaluation mode."""
+    trial, rows = task.trial(of=old), torch.arange(row_count(x))
+    model, size = trial.tensors, min(MAX_BATCH, max(4, task.data.largest(with_gradients=False)))
+    even = [take_rows([x], part) for part in rows.tensor_split(math.ceil(len(rows) / size))]
+    norms = _norms(model) if len(rows) > 1 else {}
+    model.model.train()
+    with private_randomness(task.store.device, "norms", old):
+        for count, batch in enumerate(task.data.split([x], size) if task.data.fixed_size else even, start=1):
+            for norm in norms.values():
+                norm.momentum = 1 / count
+            trial.run(batch)
+    return {name: model[name] for name in model.buffers if owner(name) in norms and model[name].is_floating_point()}

@@ -1,0 +1,34 @@
+"""What a STIL task learns inside earlier tasks' subspaces stays with that task, so no earlier task reads it."""
+
+from avalanche_ext.core import rounding
+from avalanche_ext.core.subspace import component
+from avalanche_ext.inspection.roles import Role
+from avalanche_ext.parts.orthogonal import OrthogonalSteps
+from avalanche_ext.parts.part import Part
+from avalanche_ext.parts.task import CurrentTask
+from avalanche_ext.store.encodings import Sum, rounded
+
+BITS_PER_WEIGHT = 4
+
+
+class OwnParts(Part):
+    """Splits each weight's change. The part outside the bases joins the shared weight, and the rest is rounded."""
+
+    def __init__(self, steps: OrthogonalSteps) -> None:
+        self.steps = steps
+
+    def encode(self, task: CurrentTask) -> None:
+        starts = {name: self.steps.projected[name].start for name in self.steps.opened}
+        inside = {
+            name: component(task.tensors[name] - starts[name], basis) for name, basis in self.steps.opened.items()
+        }
+        budget = sum(32 + part.numel() * BITS_PER_WEIGHT // 8 for part in inside.values())
+        packed = rounding.pack_within(inside, rounding.choose_steps(inside, budget), budget)
+        for name in task.names(Role.LAYER):
+            weight, parent = task.tensors[name], task.inherited(name)
+            own = parent.own if isinstance(parent, Sum) else None
+            shared = weight - inside.get(name, 0) - (0 if own is None else task.store.value(own))
+            if packed.get(name):
+                own = rounded(own, weight, packed[name], task.label)
+            if own is not None:
+                task.keep_shared(name, shared, plus=own)

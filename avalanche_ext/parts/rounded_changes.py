@@ -1,0 +1,99 @@
+"""Store what a task changed with that task, rounded to fit a number of bytes."""
+
+import torch
+from torch import Tensor
+
+from avalanche_ext.core import rounding
+from avalanche_ext.core.masks import through_mask
+from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.roles import Role
+from avalanche_ext.parts.part import Part
+from avalanche_ext.parts.subnetworks import Subnetworks
+from avalanche_ext.parts.task import CurrentTask
+from avalanche_ext.store.encodings import Exact, Rounded, rounded
+from avalanche_ext.training.runner import require_finite
+
+DEFAULT_BITS = 4
+MIN_BITS = 0.125
+# The last part of a task trains through the rounding, which then has room to move a little.
+ROUNDED_SHARE = 0.1
+HEADROOM = 0.96
+
+
+def first_rounded_step(task: CurrentTask) -> int:
+    return max(1, int((1 - ROUNDED_SHARE) * task.steps))
+
+
+class RoundedChanges(Part):
+    """`task_bytes` is the most that a task may add to `inference_bytes`. By default it gets 4 bits per weight."""
+
+    roles, treatment = (Role.LAYER, Role.MATRIX, Role.HEAD), "rounded change per task"
+
+    def __init__(self, task_bytes: int | None = None, subnetworks: Subnetworks | None = None) -> None:
+        self.task_bytes, self.subnetworks = task_bytes, subnetworks
+
+    def release(self) -> None:
+        self._steps: dict[str, float] = {}
+        self._references: dict[str, Tensor] = {}
+        self._residuals: dict[str, Tensor] = {}
+
+    def begin(self, task: CurrentTask) -> None:
+        tensors, names = task.tensors, task.matrices(*self.roles)
+        weights = sum(tensors[name].numel() for name in names)
+        # Frozen weights are stored once.
+        exact = sum(tensors[name].nbytes for name in tensors.keys() - {*names, *task.names(Role.FROZEN)})
+        masked = self.subnetworks.weights if self.subnetworks else ()
+        self._mask_bytes = sum(tensors[name].numel() // 8 + 32 for name in masked)
+        overhead = self._mask_bytes + 32 * len(names)
+        least = exact + overhead + int(weights * MIN_BITS / 8)
+        if self.task_bytes is not None and self.task_bytes < least:
+            raise InputError(
+                f"task_bytes={self.task_bytes} is too few: a task's biases, norm layers and buffers take {exact} "
+                f"bytes, and its masks {self._mask_bytes}. Allow at least {least}."
+            )
+        self._budget = overhead + weights * DEFAULT_BITS // 8 if self.task_bytes is None else self.task_bytes - exact
+
+    def constrain_step(self, task: CurrentTask) -> None:
+        if task.step + 1 < first_rounded_step(task):
+            return
+        if not self._steps:
+            changes = self._changes(task)
+            self._steps = rounding.choose_steps(changes, int(HEADROOM * (self._budget - self._mask_bytes)))
+            self._residuals = {name: torch.zeros_like(change) for name, change in changes.items()}
+        # Straight through: what rounding drops is carried over to the next step.
+        for name, step in self._steps.items():
+            change = self._residuals[name].add_(task.tensors[name]).sub_(self._references[name])
+            on_grid = rounding.levels(change, step).mul_(step)
+            change.sub_(on_grid)
+            torch.add(self._references[name], on_grid, out=task.tensors[name])
+
+    def encode(self, task: CurrentTask) -> None:
+        changes, budget = self._changes(task), self._budget - (self.subnetworks.mask_bytes if self.subnetworks else 0)
+        # Values on the grid would all survive a coarser one until, at twice the step, most vanish at once.
+        for name, residual in self._residuals.items():
+            changes[name] += residual
+        packed = rounding.pack_within(changes, self._steps or rounding.choose_steps(changes, budget), budget)
+        for name, change in changes.items():
+            task.keep(name, rounded(_parent(task, name), change, packed[name], task.label))
+
+    def _changes(self, task: CurrentTask) -> dict[str, Tensor]:
+        masks = self.subnetworks.masks if self.subnetworks else {}
+        for name in task.matrices(*self.roles):
+            parent = _parent(task, name)
+            reference = torch.zeros_like(task.tensors[name]) if parent is None else task.store.value(parent)
+            if name in masks:
+                reference = through_mask(
+                    reference, masks[name], task.initial[name] if task.plan["pretrained"] else None
+                )
+            self._references[name] = reference
+        changes = {name: task.tensors[name] - reference for name, reference in self._references.items()}
+        require_finite(task.label, *changes.values())
+        return changes
+
+
+def _parent(task: CurrentTask, name: str) -> Rounded | Exact | None:
+    """A random initialisation is not worth storing: a task that starts from one rounds its weights themselves."""
+    parent = task.inherited(name)
+    if not isinstance(parent, Rounded | Exact):
+        parent = Exact(task.initial[name]) if task.plan["pretrained"] and task.role(name) != Role.HEAD else None
+    return parent if parent and parent.form(task.store)[0] == list(task.tensors[name].shape) else None

@@ -1,0 +1,151 @@
+"""Takes one task after another from data to stored bytes, and undoes one that fails."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from avalanche_ext.compat.pickling import pickle_by_name
+from avalanche_ext.core.seeding import private_randomness
+from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.attributes import plain_attributes
+from avalanche_ext.inspection.roles import Plan
+from avalanche_ext.parts.part import Part
+from avalanche_ext.parts.task import CurrentTask
+from avalanche_ext.plugins import beginning, ending
+from avalanche_ext.plugins.part_list import PartList
+from avalanche_ext.plugins.progress import ModelBackup, Progress, unused_head
+from avalanche_ext.serving.finished import FinishedTasks, Visit
+from avalanche_ext.store.tasks import Store
+from avalanche_ext.training.caller import Caller
+from avalanche_ext.training.experiences import by_task, classes
+from avalanche_ext.training.host import Host
+from avalanche_ext.training.loop import Loop
+from avalanche_ext.training.optimizers import ParameterGroups
+from avalanche_ext.training.runner import ModelRunner, require_finite
+from avalanche_ext.training.samples import TaskData
+from avalanche_ext.training.schedule import restore_schedule, schedule_of
+
+
+class _Opened(NamedTuple):
+    visit: Visit
+    unlabelled: bool
+    data: TaskData
+    progress: Progress
+    backup: ModelBackup
+
+
+class Learner:
+    """`finished` is replaced whole when a task ends, so another thread may read it at any time."""
+
+    def __init__(self, strategy: Host, parts: PartList) -> None:
+        self.strategy, self.parts = strategy, parts
+        strategy.model.to(strategy.device)
+        self.runner = strategy.runner if isinstance(strategy, Loop) else ModelRunner(strategy.model, strategy.device)
+        self.heads = self.runner.heads
+        self.finished = FinishedTasks(Store(strategy.device), self.runner.call)
+        self.plan: Plan | None = None
+        self.task: CurrentTask | None = None
+        self.as_built = plain_attributes(self.heads.tensors(0))
+        self._groups = ParameterGroups(self.heads.model, strategy.optimizer, self.heads.common_name)
+        self._opened: _Opened | None = None
+        self._experiences = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        pickle_by_name(self.strategy.optimizer)
+        return vars(self)
+
+    @property
+    def seed(self) -> int:
+        return self.strategy.seed if isinstance(self.strategy, Loop) else 0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._opened is not None
+
+    def progress(self) -> Progress:
+        """As of the last finished task."""
+        if self._opened is not None:
+            return self._opened.progress
+        schedule = schedule_of(self.strategy)
+        # In a plugin's after_training_exp, the clock has not counted the experience yet.
+        schedule["clock"]["train_exp_counter"] = max(self.strategy.clock.train_exp_counter, self._experiences)
+        head = unused_head(self.heads, self.finished)
+        return Progress(self.finished, self.plan, self.parts.states(), schedule, self.seed, head)
+
+    def restore(self, progress: Progress) -> None:
+        """All but the live model."""
+        self.parts.restore(progress.parts)
+        restore_schedule(self.strategy, progress.schedule)
+        if isinstance(self.strategy, Loop):
+            self.strategy.seed = progress.seed
+        self.finished, self.plan, self._experiences = progress.finished, progress.plan, 0
+
+    def next_label(self) -> int:
+        """Finished tasks beside a new one count as replay."""
+        labels = list(by_task(self.strategy.experience))
+        new = [label for label in labels if label not in self.finished] or labels
+        if len(new) > 1:
+            raise InputError(
+                f"This experience holds the tasks {new}, and a plugin learns one at a time. Give each an experience "
+                "of its own, or use the method's own strategy, which splits it."
+            )
+        return new[0]
+
+    def open(self, label: int, unlabelled: bool) -> None:
+        """Before the data and the model are adapted."""
+        if self.finished.history and self.plan is None:
+            raise InputError("This state was saved with inference_only=True, so it cannot train on. Load a whole one.")
+        for latest in self.finished.store.labels[-1:]:
+            self.finished.verify(latest)
+        experience, progress = by_task(self.strategy.experience)[label], self.progress()
+        visit = Visit(task=label, classes=classes(experience) if self.heads.grows else [])
+        backup = ModelBackup(self.heads, progress, label)
+        self._opened = _Opened(visit, unlabelled, TaskData(self.strategy, label), progress, backup)
+        self.runner.default_task = label
+
+    def choose_data(self) -> None:
+        assert self._opened is not None
+        self.parts.run(Part.choose_data, self._opened.data)
+
+    def begin(self, pretrained: bool | None) -> None:
+        assert self._opened is not None
+        label, data = self._opened.visit["task"], self._opened.data
+        trained = self._groups.install(self.strategy.optimizer, self.heads.tensors(label).parameters)
+        caller = Caller(self.strategy, self.runner, label)
+        caller.example = beginning.example_batch(caller, data)
+        self.plan = self.plan or beginning.examine_model(caller, data, trained, pretrained)
+        self.task = CurrentTask(caller, data, self.plan, self.finished, trained, self._opened.unlabelled)
+        beginning.load_start(self.task)
+        self.parts.run(Part.choose_start, self.task)
+        self.parts.run(Part.begin, self.task)
+
+    def finish(self) -> None:
+        """From here on the task is finished: other plugins may save it, and their errors no longer undo it."""
+        assert self._opened is not None and self.task is not None
+        task, before = self.task, self.finished
+        others_moved = any(part.moves_finished_tasks for part in self.parts)
+        with torch.no_grad():
+            self.parts.run(Part.finish, task)
+            require_finite(task.label, *(task.tensors[name] for name in task.trained))
+            self.parts.run(Part.encode, task)
+        task.finished = ending.with_task(task, self._opened.visit, self.as_built, others_moved)
+        self.parts.run(Part.after_storing, task)
+        ending.warn_if_dead(task)
+        with private_randomness(self.strategy.device):
+            ending.check_earlier_tasks(before, task.finished, task.label, others_moved)
+            task.finished.record(task.label)
+        self.finished, self._experiences = task.finished, self.strategy.clock.train_exp_counter + 1
+        self._close()
+
+    def undo(self) -> None:
+        if (opened := self._opened) is not None:
+            self._close()
+            self.restore(opened.progress)
+            opened.backup.restore()
+
+    def _close(self) -> None:
+        self._opened = self.task = None
+        self.parts.run(Part.release)
+        self.finished.store.drop_unused_values()
+        self.heads.model.zero_grad()
+        self.strategy.optimizer.state.clear()

@@ -1,0 +1,74 @@
+"""All that a method has learnt, and how it is put back on the strategy: to load it, or to undo a failed task."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.core.tree import Values
+from avalanche_ext.inspection.attributes import set_attributes
+from avalanche_ext.inspection.heads import Heads, TaskDescription, grow
+from avalanche_ext.inspection.roles import Plan
+from avalanche_ext.inspection.structure import Structure
+from avalanche_ext.plugins.part_list import States
+from avalanche_ext.serving.finished import FinishedTasks
+
+
+@dataclass(frozen=True)
+class Progress:
+    finished: FinishedTasks
+    plan: Plan | None  # None before the first task, and after loading a file that is only for inference
+    parts: States
+    schedule: dict[str, Any]
+    seed: int
+    unused_head: Values
+
+    def training_tree(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "finished"}
+
+
+def unused_head(heads: Heads, finished: FinishedTasks) -> Values:
+    """A multi-head classifier is built with a head for task 0, which is not drawn from our seed."""
+    if not heads.multi_heads or 0 in finished:
+        return {}
+    return {name: value.detach().clone() for name, value in heads.tensors(0).items() if heads.in_head(name)}
+
+
+def show_latest_task(heads: Heads, progress: Progress) -> None:
+    """Make the live model, whose heads must be as built, what it was after the last task."""
+    finished, store, was_training = progress.finished, progress.finished.store, heads.model.training
+    heads.model.train()  # Values are stored as training holds them.
+    heads.tensors(0).assign(progress.unused_head)
+    for visit in finished.history if heads.grows else ():
+        grow(heads.model, TaskDescription(visit["task"], visit["classes"]), store.device, progress.seed)
+    for task, encodings in store.tasks.items() if heads.multi_heads else ():
+        heads.tensors(task).assign({name: store.value(kept) for name, kept in encodings.items() if heads.in_head(name)})
+    for task in store.labels[-1:]:
+        heads.tensors(task).assign(store.values(task))
+        for attributes in (finished.attributes, finished.outlines[task].attributes):
+            set_attributes(heads.tensors(task), attributes)
+    heads.model.train(was_training)
+
+
+class ModelBackup:
+    """The live model's structure, and the values that training `task` may change."""
+
+    def __init__(self, heads: Heads, progress: Progress, task: int) -> None:
+        self._heads, self._task, self._unused_head = heads, task, progress.unused_head
+        self._structure, live, store = Structure(heads.model), heads.tensors(task), progress.finished.store
+        # The live model is usually as the last task was stored, and needs no second copy.
+        stored = store.values(store.labels[-1]) if store.labels else {}
+        is_lazy = any(map(nn.parameter.is_lazy, live.values()))
+        self._values = {} if is_lazy else {name: _kept(live[name], stored.get(name)) for name in live}
+
+    def restore(self) -> None:
+        self._structure.restore()
+        self._heads.tensors(self._task).assign(self._values)
+        self._heads.tensors(0).assign(self._unused_head)
+
+
+def _kept(live: Tensor, stored: Tensor | None) -> Tensor:
+    if stored is not None and (stored.dtype, stored.device) == (live.dtype, live.device) and torch.equal(stored, live):
+        return stored
+    return live.detach().clone()

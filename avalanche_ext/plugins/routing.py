@@ -1,0 +1,77 @@
+"""Send each row of a batch through its own task's network."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.heads import TaskDescription, merge
+from avalanche_ext.inspection.nests import Nest, map_tensors, take_rows
+from avalanche_ext.plugins.learner import Learner
+from avalanche_ext.training.caller import Caller
+from avalanche_ext.training.experiences import by_task, classes
+from avalanche_ext.training.host import Batch
+
+
+class Router:
+    """Only the task in progress ever runs on the live model, and only while it trains."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._shown: Caller | None = None
+
+    def forward(self, _: Callable[[], Nest]) -> Nest:
+        strategy, runner = self._learner.strategy, self._learner.runner
+        batch = strategy.mbatch
+        tasks = runner.tasks_of(batch)
+        if len(tasks) == 1:
+            outputs = self._outputs(batch, tasks[0])
+        else:
+            rows = [(batch[-1] == task).nonzero().flatten() for task in tasks]
+            outputs = merge([self._outputs(take_rows(batch, own), t) for own, t in zip(rows, tasks, strict=True)], rows)
+        return outputs if strategy.is_training else runner.covering(outputs, batch[1])
+
+    def evaluate_experience(self, evaluate: Callable[..., None], **kwargs: Any) -> None:
+        """While an experience of one task is evaluated, `strategy.model` is that task's network."""
+        runner, labels = self._learner.runner, list(by_task(self._learner.strategy.experience))
+        task, runner.default_task = runner.default_task, labels[0]
+        try:
+            with self._showing(labels[0]) if len(labels) == 1 else nullcontext() as self._shown:
+                evaluate(**kwargs)
+        finally:
+            self._shown, runner.default_task = None, task
+
+    def _outputs(self, batch: Batch, label: int) -> Nest:
+        is_training, current = self._learner.strategy.is_training, self._learner.task
+        if is_training and current is not None and label == current.label:
+            return current.caller.outputs(batch)
+        if self._shown is not None and label == self._shown.task:
+            return self._shown.outputs(batch)
+        if is_training and label not in self._learner.finished:
+            raise InputError(f"A training batch holds task {label}, which is neither in progress nor finished.")
+        with self._showing(label) as caller, torch.no_grad():
+            outputs = caller.outputs(batch)
+        # A replayed sample reads its own task's weights and trains nothing.
+        return map_tensors(outputs, lambda part: part.requires_grad_(is_training and part.is_floating_point()))
+
+    @contextmanager
+    def _showing(self, label: int) -> Iterator[Caller]:
+        learner, strategy = self._learner, self._learner.strategy
+        caller = Caller(strategy, learner.runner, label)
+        if learner.task is not None and learner.task.label == label:
+            network: Any = nullcontext(learner.heads.copy(label, {}).model.eval())
+        elif label in learner.finished:
+            network = learner.finished.network(label)
+        else:
+            network = nullcontext(self._unlearnt(label).eval())
+        with network as model, caller.using(model):
+            yield caller
+
+    def _unlearnt(self, label: int) -> torch.nn.Module:
+        """The latest weights, under the head that the task would start with."""
+        learner = self._learner
+        part = by_task(learner.strategy.experience).get(label, learner.strategy.experience)
+        description = TaskDescription(label, classes(part) if learner.heads.grows else [], part)
+        return learner.heads.grown_copy(description, learner.strategy.device, learner.seed)

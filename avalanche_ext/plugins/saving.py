@@ -1,0 +1,54 @@
+"""A method's progress to and from a state file. docs/saving.md describes the format."""
+
+import os
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from avalanche_ext.errors import InputError, StateFileError
+from avalanche_ext.plugins.learner import Learner
+from avalanche_ext.plugins.progress import ModelBackup, Progress, show_latest_task
+from avalanche_ext.serving import files
+from avalanche_ext.store.file import save_tree
+
+PathLike = str | os.PathLike[str]
+
+
+def save(progress: Progress, method: str, arguments: dict[str, Any], path: PathLike, inference_only: bool) -> None:
+    target = Path(path).expanduser()
+    if not progress.finished.history:
+        raise InputError("There is nothing to save yet. Call save() once a task is finished.")
+    if target.is_dir():
+        raise InputError(f"Cannot save to {path}: it is a folder. Give a file name.")
+    tree = {
+        "method": method,
+        "arguments": arguments,
+        "version": version("avalanche-ext"),
+        "finished": files.as_tree(progress.finished),
+        "training": None if inference_only or progress.plan is None else progress.training_tree(),
+    }
+    save_tree(tree, target)
+
+
+def load(learner: Learner, method: str, arguments: dict[str, Any], path: PathLike) -> None:
+    heads, device, before = learner.heads, learner.strategy.device, learner.progress()
+    backup = ModelBackup(heads, before, (before.finished.store.labels or [0])[-1])
+    try:
+        with files.opened(path, heads.model, device) as tree:
+            if tree["method"] != method:
+                raise StateFileError(f"it holds a {tree['method']}, not a {method}. Build that strategy")
+            heads.shrink()
+            finished = files.from_tree(tree["finished"], heads.model, device)
+            training = tree["training"] or {**before.training_tree(), "plan": None, "parts": {}, "unused_head": {}}
+            learner.restore(progress := Progress(finished, **training))
+            show_latest_task(heads, progress)
+    except BaseException:
+        learner.restore(before)
+        backup.restore()
+        raise
+    for name, first in finished.attributes.items():
+        learner.as_built[name] = learner.as_built.get(name, {}) | first
+    saved = tree["arguments"] if tree["training"] else {}
+    if differing := [f"{key}={saved[key]!r}" for key in arguments if saved.get(key, arguments[key]) != arguments[key]]:
+        warnings.warn(f"{path} was trained with {', '.join(differing)}. Later tasks get this {method}'s.", stacklevel=3)

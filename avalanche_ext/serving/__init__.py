@@ -1,0 +1,1 @@
+"""Predicting with finished tasks. Nothing here imports Avalanche or wandb. Private."""

@@ -1,0 +1,82 @@
+"""Cut one task's network loose from Avalanche and from this package."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.examples import made_up
+from avalanche_ext.inspection.heads import from_avalanche
+from avalanche_ext.serving.finished import FinishedTasks
+
+
+def standalone(finished: FinishedTasks, task: int) -> nn.Module:
+    """A copy of the task's model with its own memory, called as `module(x)`."""
+    values = {name: value.clone() for name, value in finished.store.values(task).items()}
+    model = finished.copy(task, values).model.eval()
+    if _is_independent(model):
+        return model
+    root = _OneTask(model, task if isinstance(model, from_avalanche("MultiTaskModule")) else None)
+    _replace_heads(root, task)
+    try:
+        graph = _Tracer().trace(root)
+        graph._tracer_cls = None  # A pickle would import the tracer, and so this package.
+        return fx.GraphModule(root, graph).eval()
+    except Exception as untraceable:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)
+                return torch.jit.trace(root.eval(), (made_up(finished.outlines[task].inputs, finished.store.device),))
+        except Exception:
+            raise InputError(
+                f"Cannot export {type(model).__name__}: its forward pass cannot be traced ({untraceable}). "
+                "Move that code into a plain nn.Module that the model calls."
+            ) from untraceable
+
+
+def _is_independent(module: nn.Module) -> bool:
+    bases = (base for part in module.modules() for base in type(part).__mro__)
+    return not any(base.__module__.split(".")[0] in ("avalanche", "avalanche_ext") for base in bases)
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, qualified_name: str) -> bool:
+        return _is_independent(module)
+
+
+class _OneTask(nn.Module):
+    def __init__(self, model: nn.Module, task: int | None) -> None:
+        super().__init__()
+        self.model, self.task = model, task
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x) if self.task is None else self.model(x, self.task)
+
+
+class _Head(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, x: Tensor, *_: object, **__: object) -> Tensor:
+        return self.linear(x)
+
+    forward_single_task = forward
+
+
+@torch.no_grad()
+def _replace_heads(parent: nn.Module, task: int) -> None:
+    child: Any
+    for name, child in parent.named_children():
+        if type(child) is from_avalanche("MultiHeadClassifier"):
+            linear, active = child.classifiers[str(task)].classifier, child._buffers[f"active_units_T{task}"]
+        elif type(child) is from_avalanche("IncrementalClassifier"):
+            linear, active = child.classifier, child.active_units
+        else:
+            _replace_heads(child, task)
+            continue
+        if child.masking:
+            linear.weight[active == 0], linear.bias[active == 0] = 0, child.mask_value
+        parent._modules[name] = _Head(linear)

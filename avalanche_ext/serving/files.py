@@ -1,0 +1,103 @@
+"""Finished tasks to and from the tree of a state file."""
+
+import math
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from avalanche_ext.core.seeding import private_randomness
+from avalanche_ext.errors import StateFileError, UnsafeModelError
+from avalanche_ext.inspection.attributes import set_attributes
+from avalanche_ext.inspection.calling import ModelCall
+from avalanche_ext.inspection.copies import with_values
+from avalanche_ext.inspection.heads import Heads, TaskDescription, grow, unwrapped
+from avalanche_ext.inspection.tensors import NamedTensors
+from avalanche_ext.serving.fingerprints import ANY_MACHINE
+from avalanche_ext.serving.finished import FinishedTasks, Outline, Visit
+from avalanche_ext.store.file import load_tree
+from avalanche_ext.store.migrations import migrated
+from avalanche_ext.store.tasks import Store
+
+_FIX = "Build the model as it was when saved"
+
+
+def as_tree(finished: FinishedTasks) -> dict[str, Any]:
+    with private_randomness(finished.store.device):
+        for task in finished.outlines.keys() - finished.fingerprints.keys():
+            finished.record(task)
+    return {
+        "store": finished.store.tree(),
+        "history": finished.history,
+        "tasks": {t: {"inputs": o.inputs, "attributes": o.attributes} for t, o in finished.outlines.items()},
+        "attributes": finished.attributes,
+        "checks": finished.fingerprints,
+    }
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str], model: nn.Module, device: torch.device) -> Iterator[dict[str, Any]]:
+    """The file's tree, in today's format. Whatever is wrong with it inside the block becomes a StateFileError."""
+    try:
+        yield migrated(*load_tree(Path(path).expanduser(), device), unwrapped(model)._modules)
+    except StateFileError as error:
+        raise StateFileError(f"Cannot load {path}: {error}.") from None
+    except OSError as error:
+        raise StateFileError(f"Cannot load {path}: {error.strerror}. Check the path.") from None
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, SafetensorError, zlib.error) as error:
+        raise StateFileError(f"Cannot load {path}: its contents are inconsistent ({error!r}).") from error
+
+
+def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> FinishedTasks:
+    """`model` gives the code and stays as it is. Its heads grow on a copy, as they grew in training."""
+    store, heads = Store.from_tree(tree["store"], device), Heads(with_values(NamedTensors(unwrapped(model)), {}).model)
+    heads.model.train()
+    last_visit, outlines = {visit["task"]: visit for visit in tree["history"]}, {}
+    _check_classes(tree["history"], store)
+    for visit in tree["history"]:
+        task = visit["task"]
+        if heads.grows:
+            grow(heads.model, TaskDescription(task, visit["classes"]), device, seed=0)
+        if task in store and visit is last_visit[task]:
+            outlines[task] = Outline(heads.outline(task), **tree["tasks"][task])
+            for attributes in (tree["attributes"], outlines[task].attributes):
+                set_attributes(outlines[task].model, attributes)
+            _check_tensors(store, task, outlines[task].model, heads)
+    if extra := [name for name in outlines[store.labels[-1]].model if name not in store.tasks[store.labels[-1]]]:
+        raise StateFileError(f"the file lacks {', '.join(extra[:5])}. {_FIX}")
+    store.check_coded_blocks()
+    finished = FinishedTasks(store, ModelCall(model), outlines, tree["history"], tree["attributes"], tree["checks"])
+    with private_randomness(device):
+        for task in store.labels:
+            try:
+                finished.verify(task, ANY_MACHINE)
+            except UnsafeModelError:
+                raise StateFileError(f"task {task} gave other logits than this model's code gives. {_FIX}") from None
+            finished.record(task)  # as this machine rounds
+    return finished
+
+
+def _check_classes(history: list[Visit], store: Store) -> None:
+    """A head is stored with a row per class, which bounds what growing it allocates."""
+    stored = [math.prod(encoding.form(store)[0]) for kept in store.tasks.values() for encoding in kept.values()]
+    for visit in history:
+        if max(visit["classes"], default=0) > max(stored):
+            raise StateFileError(f"task {visit['task']} names more classes than its head has")
+
+
+def _check_tensors(store: Store, task: int, model: NamedTensors, heads: Heads) -> None:
+    """Before anything is decoded. A head may have grown since, and a buffer may be resized by its layer."""
+    if missing := [name for name in store.tasks[task] if name not in model]:
+        raise StateFileError(f"this model lacks {', '.join(missing[:5])}. {_FIX}")
+    for name, encoding in store.tasks[task].items():
+        (shape, dtype), here = encoding.form(store), list(model[name].shape)
+        has_grown = heads.in_head(name) and shape[:1] <= here[:1] and shape[1:] == here[1:]
+        if dtype != model[name].dtype or not (shape == here or has_grown or name in model.buffers):
+            there = f"{tuple(shape)} {dtype}"
+            raise StateFileError(f"{name} is {there} there and {tuple(here)} {model[name].dtype} here. {_FIX}")

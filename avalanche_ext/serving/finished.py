@@ -1,0 +1,155 @@
+"""Finished tasks as values: stored weights, and a private copy of the module tree for each."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.core.tree import Values
+from avalanche_ext.errors import InputError, UnsafeModelError
+from avalanche_ext.inspection.attributes import Attributes
+from avalanche_ext.inspection.calling import ModelCall
+from avalanche_ext.inspection.copies import rewritten_tensors, with_values
+from avalanche_ext.inspection.examples import Form, made_up
+from avalanche_ext.inspection.heads import merge
+from avalanche_ext.inspection.nests import Nest, logits_of, row_count, take_rows, to_device
+from avalanche_ext.inspection.tensors import NamedTensors
+from avalanche_ext.serving import fingerprints
+from avalanche_ext.serving.fingerprints import SAME_MACHINE
+from avalanche_ext.store.tasks import Store
+
+MAX_IDLE = 64
+
+
+class Visit(TypedDict):
+    """One finished experience: enough to grow the model's heads again."""
+
+    task: int
+    classes: list[int]
+
+
+class Outline(NamedTuple):
+    """A task's model without its weights. It is only ever copied, never run."""
+
+    model: NamedTensors
+    inputs: Form
+    attributes: Attributes  # those that differ from the first task's, for the file
+
+
+class _Network(NamedTuple):
+    task: int
+    model: NamedTensors
+    rewritten: Values  # what a call may overwrite, to put back afterwards
+
+
+@dataclass(eq=False, repr=False)
+class FinishedTasks:
+    """Nothing here refers to the model in training, and each call has a network to itself. So any number of threads
+    may predict, also while another trains.
+    """
+
+    store: Store
+    call: ModelCall
+    outlines: dict[int, Outline] = field(default_factory=dict)
+    history: list[Visit] = field(default_factory=list)
+    attributes: Attributes = field(default_factory=dict)  # the first values of those that some outline changes
+    fingerprints: dict[int, Tensor | None] = field(default_factory=dict)  # None where none can be taken
+
+    def __post_init__(self) -> None:
+        self._idle: list[_Network] = []
+        self._lock = threading.Lock()
+        self._verified: set[int] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FinishedTasks, (self.store, self.call, self.outlines, self.history, self.attributes, self.fingerprints)
+
+    def __contains__(self, task: object) -> bool:
+        return task in self.store
+
+    def label(self, task: object) -> int:
+        """`task` as a plain number, if it is finished."""
+        label = task.item() if hasattr(task, "item") and getattr(task, "ndim", 0) == 0 else task
+        if not isinstance(label, Integral | float) or label not in self.store:
+            finished = sorted(self.store.labels) or "none"
+            raise InputError(f"Task {label!r} has not been learnt. Finished tasks: {finished}.")
+        return int(label)
+
+    def predict(self, x: Nest, task: object) -> Tensor:
+        """The logits under one task, or under one task per row."""
+        x, device = to_device(x, self.store.device), self.store.device
+        labels = torch.as_tensor(task).flatten() if isinstance(task, list | tuple) or getattr(task, "ndim", 0) else None
+        if labels is None or len(labels) == 1:
+            return self._logits(x, self.label(task if labels is None else labels[0]))
+        if len(labels) != row_count(x) or not len(labels):
+            raise InputError(f"There are {len(labels)} tasks for {row_count(x)} rows. Give one task, or one per row.")
+        rows = {self.label(label): (labels == label).nonzero().flatten().to(device) for label in labels.unique()}
+        return merge([self._logits(take_rows(x, own), label) for label, own in rows.items()], list(rows.values()))
+
+    def _logits(self, x: Nest, task: int) -> Tensor:
+        with self.network(task) as model, torch.no_grad():
+            return logits_of(self.call(model, x, task))
+
+    @contextmanager
+    def network(self, task: int) -> Iterator[nn.Module]:
+        """The task's model in evaluation mode, for this caller alone."""
+        if task not in self._verified:
+            self.verify(task)
+        with self._borrowed(task) as model:
+            yield model
+
+    def copy(self, task: int, values: Mapping[str, Tensor]) -> NamedTensors:
+        """A new copy of the task's model, with `values` in place of its own."""
+        outline, values = self.outlines[task].model, {**self.store.values(task), **values}
+        device = self.store.device
+        # A loaded model may have layers that were added after this task.
+        unread = {name: torch.zeros_like(outline[name], device=device) for name in outline if name not in values}
+        return with_values(outline, {**unread, **values})
+
+    def verify(self, task: int, tolerance: float = SAME_MACHINE) -> None:
+        expected = self.fingerprints.get(task)
+        if expected is not None and not fingerprints.agree(expected, self._fingerprint(task), tolerance):
+            raise UnsafeModelError(
+                f"Task {task} no longer gives the logits that it gave when it was finished. The model's code, or "
+                "something outside the model that it reads, has changed, or a weight that the task shares has moved. "
+                "Undo that change."
+            )
+        self._verified.add(task)
+
+    def record(self, task: int) -> None:
+        """Take the task's fingerprint. A model that draws random numbers, or refuses made-up inputs, has none."""
+        first, second = self._fingerprint(task), self._fingerprint(task)
+        self.fingerprints[task] = first if first is not None and fingerprints.agree(first, second, 0) else None
+        self._verified.add(task)
+
+    def without(self, task: int, store: Store) -> "FinishedTasks":
+        outlines, kept = ({t: v for t, v in by.items() if t != task} for by in (self.outlines, self.fingerprints))
+        return replace(self, store=store, outlines=outlines, fingerprints=kept)  # type: ignore[arg-type]
+
+    def _fingerprint(self, task: int) -> Tensor | None:
+        device = self.store.device
+        with self._borrowed(task) as model, torch.no_grad(), torch.autocast(device.type, enabled=False):
+            with suppress(Exception):
+                return fingerprints.of(logits_of(self.call(model, made_up(self.outlines[task].inputs, device), task)))
+            return None
+
+    @contextmanager
+    def _borrowed(self, task: int) -> Iterator[nn.Module]:
+        with self._lock:
+            at = next((index for index, idle in enumerate(self._idle) if idle.task == task), None)
+            network = None if at is None else self._idle.pop(at)
+        if network is None:
+            with torch.inference_mode(False):  # A caller's inference mode must not stay with the network.
+                model = self.copy(task, {})
+                model.model.eval()
+                network = _Network(task, model, {n: model[n].detach().clone() for n in rewritten_tensors(model)})
+        yield network.model.model
+        network.model.assign(network.rewritten)
+        cache = self.store.cache
+        with self._lock:
+            self._idle.append(network)
+            del self._idle[: -min(MAX_IDLE, cache.limit // max(1, cache.model_bytes))]

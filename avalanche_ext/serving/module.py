@@ -1,0 +1,53 @@
+"""`avalanche_ext.load`: one module that answers for every finished task."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.core.tree import map_leaves
+from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.nests import Nest
+from avalanche_ext.serving import files
+from avalanche_ext.serving.finished import FinishedTasks
+from avalanche_ext.store.tasks import Store
+
+
+def load(path: str | os.PathLike[str], model: nn.Module) -> "TaskModels":
+    """The tasks that a strategy or plugin saved, on `model`'s device. `model` gives the code, and is not changed."""
+    device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+    with files.opened(path, model, device) as tree:
+        return TaskModels(files.from_tree(tree["finished"], model, device)).eval()
+
+
+class TaskModels(nn.Module):
+    """`module(x, task)` gives logits, under one task or one per row. It is safe from many threads."""
+
+    def __init__(self, finished: FinishedTasks) -> None:
+        super().__init__()
+        self._finished = finished
+
+    def finished_tasks(self) -> list[int]:
+        return self._finished.store.labels
+
+    def forward(self, x: Nest, task: object) -> Tensor:
+        return self._finished.predict(x, task)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The weights are no parameters, so `to` has to move them here."""
+        store = self._finished.store
+        moved = fn(torch.empty(0, device=store.device))
+        if moved.dtype != torch.get_default_dtype():
+            raise InputError("Loaded tasks keep the type that they were trained in. Call them inside torch.autocast.")
+        if moved.device != store.device:
+            copies: dict[int, Tensor] = {}
+
+            def move(leaf: object) -> object:
+                return copies.setdefault(id(leaf), leaf.to(moved.device)) if isinstance(leaf, Tensor) else leaf
+
+            store = Store.from_tree(map_leaves(store.tree(), move), moved.device)
+            self._finished = replace(self._finished, store=store, fingerprints={})
+        return self

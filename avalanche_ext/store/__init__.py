@@ -1,0 +1,1 @@
+"""What finished tasks leave behind, and the file that holds it. Private."""

@@ -1,0 +1,123 @@
+"""The ways in which a task's tensor is stored. They nest, and none is ever changed once made."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from avalanche_ext.core import codec, rounding
+from avalanche_ext.core.masks import through_mask
+from avalanche_ext.core.tree import Values
+from avalanche_ext.store.masks import Masks
+
+
+class Source(Protocol):
+    """What encodings are rebuilt from."""
+
+    shared: Values
+    masks: Masks
+    device: torch.device
+
+    def value(self, encoding: "Encoding") -> Tensor: ...
+
+    def is_cached(self, encoding: "Encoding") -> bool: ...
+
+
+class Encoding:
+    def rebuild(self, source: Source) -> Tensor:
+        raise NotImplementedError
+
+    def form(self, source: Source) -> tuple[list[int], torch.dtype]:
+        """The shape and type, without decoding anything."""
+        return self.inputs()[0].form(source)
+
+    def inputs(self) -> list["Encoding"]:
+        return [value for value in vars(self).values() if isinstance(value, Encoding)]
+
+
+@dataclass(frozen=True, eq=False)
+class Exact(Encoding):
+    value: Tensor
+
+    def rebuild(self, source: Source) -> Tensor:
+        return self.value
+
+    def form(self, source: Source) -> tuple[list[int], torch.dtype]:
+        return list(self.value.shape), self.value.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Shared(Encoding):
+    """The tensor that all tasks read under this name. Later tasks may move it."""
+
+    name: str
+
+    def rebuild(self, source: Source) -> Tensor:
+        return source.shared[self.name]
+
+    def form(self, source: Source) -> tuple[list[int], torch.dtype]:
+        return list(source.shared[self.name].shape), source.shared[self.name].dtype
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rounded(Encoding):
+    """A change on a grid, added to an exact tensor, to another rounded change, or to zero."""
+
+    parent: "Rounded | Exact | None"
+    shape: list[int]
+    dtype: str
+    packed: bytes
+    made_by: int | None  # a task
+
+    def rebuild(self, source: Source) -> Tensor:
+        chain, at = [self], self.parent
+        while isinstance(at, Rounded) and not source.is_cached(at):  # A chain may be too long to recurse along.
+            chain.append(at)
+            at = at.parent
+        dtype = self.form(source)[1]
+        value = torch.zeros((), dtype=dtype, device=source.device) if at is None else source.value(at)
+        for link in reversed(chain):
+            value = value + rounding.unpack(link.packed, link.shape).to(source.device, dtype)
+        return value
+
+    def form(self, source: Source) -> tuple[list[int], torch.dtype]:
+        return self.shape, getattr(torch, self.dtype)
+
+
+def rounded(parent: Rounded | Exact | None, like: Tensor, packed: bytes, task: int) -> Rounded | Exact:
+    """`parent` itself if the change rounded to nothing."""
+    if not packed and parent is not None:
+        return parent
+    packed = packed or rounding.STEP.pack(0) + codec.encode(torch.zeros(like.shape, dtype=torch.int8))
+    return Rounded(parent, list(like.shape), str(like.dtype).removeprefix("torch."), packed, task)
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Encoding):
+    own: Rounded | Exact
+    shared: Shared
+
+    def rebuild(self, source: Source) -> Tensor:
+        return source.value(self.own) + source.value(self.shared)
+
+
+@dataclass(frozen=True, eq=False)
+class Masked(Encoding):
+    """`dense` where `task`'s mask of `name` is set. Elsewhere it is `base`, or zero."""
+
+    dense: Encoding
+    base: Exact | None
+    task: int
+    name: str
+
+    def rebuild(self, source: Source) -> Tensor:
+        mask = source.masks.of(self.task, self.name).to(source.device)
+        return through_mask(source.value(self.dense), mask, None if self.base is None else self.base.value)
+
+
+def unmasked(encoding: Encoding) -> Encoding:
+    return encoding.dense if isinstance(encoding, Masked) else encoding
+
+
+KINDS: dict[str, type[Encoding]] = {kind.__name__: kind for kind in (Exact, Shared, Rounded, Sum, Masked)}

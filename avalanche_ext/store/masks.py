@@ -1,0 +1,63 @@
+"""Every task's masks, Huffman-coded in groups of up to eight tasks."""
+
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from avalanche_ext.core import codec
+from avalanche_ext.core.tree import Values, stored_bytes
+
+
+class Group(TypedDict):
+    tasks: list[int]
+    coded: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Masks:
+    """Masks are decoded on the CPU. Every task masks the same weights."""
+
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
+
+    def nbytes(self) -> int:
+        return stored_bytes(self.groups)
+
+    def of(self, task: int, name: str) -> Tensor:
+        return self._decode(next(group for group in self.groups if task in group["tasks"]), name, [task])[0]
+
+    def union(self, name: str, except_of: int | None = None) -> Tensor:
+        union = torch.zeros(self.shapes[name], dtype=torch.bool)
+        for group in self.groups:
+            for mask in self._decode(group, name, [task for task in group["tasks"] if task != except_of]):
+                union |= mask
+        return union
+
+    def with_task(self, task: int, masks: Values) -> "Masks":
+        """With `task`'s masks added or replaced."""
+        groups = list(self.groups)
+        at = next((index for index, group in enumerate(groups) if task in group["tasks"]), -1)
+        if at < 0 and (not groups or len(groups[-1]["tasks"]) == codec.TASKS_PER_SYMBOL):
+            groups.append(Group(tasks=[], coded={}))
+        others = [other for other in groups[at]["tasks"] if other != task]
+        coded = {n: codec.encode_masks([*self._decode(groups[at], n, others), m.cpu()]) for n, m in masks.items()}
+        groups[at] = Group(tasks=[*others, task], coded=coded)
+        return Masks({**self.shapes, **{name: list(mask.shape) for name, mask in masks.items()}}, groups)
+
+    def without(self, task: int) -> "Masks":
+        groups = []
+        for group in self.groups:
+            if task not in group["tasks"]:
+                groups.append(group)
+            elif others := [other for other in group["tasks"] if other != task]:
+                coded = {name: codec.encode_masks(self._decode(group, name, others)) for name in group["coded"]}
+                groups.append(Group(tasks=others, coded=coded))
+        return Masks(self.shapes if groups else {}, groups)
+
+    def _decode(self, group: Group, name: str, tasks: list[int]) -> list[Tensor]:
+        if not tasks:
+            return []
+        positions = [group["tasks"].index(task) for task in tasks]
+        return codec.decode_masks(group["coded"][name], len(group["tasks"]), self.shapes[name], positions)

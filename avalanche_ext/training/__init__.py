@@ -1,0 +1,1 @@
+"""Our loop, and how a method reaches the strategy that it trains in. Private."""

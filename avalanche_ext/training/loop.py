@@ -1,0 +1,184 @@
+"""The training and evaluation loop that our strategies and the baselines share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from avalanche.models import avalanche_forward
+from torch import Tensor
+
+from avalanche_ext.arguments import Allowed, checked
+from avalanche_ext.compat.callbacks import listeners
+from avalanche_ext.compat.pickling import pickle_by_name
+from avalanche_ext.core.seeding import private_randomness, seed_globals
+from avalanche_ext.inspection.heads import TaskDescription, grow
+from avalanche_ext.inspection.nests import Nest, tensors_in, to_device
+from avalanche_ext.inspection.structure import Structure
+from avalanche_ext.training.batches import make_loader
+from avalanche_ext.training.experiences import as_list, by_task, classes, task_labels
+from avalanche_ext.training.runner import ModelRunner, require_finite
+
+if TYPE_CHECKING:
+    from avalanche.training.templates import SupervisedTemplate as Template
+else:
+    Template = object  # A template subclass may not be passed its siblings' arguments, so this is a plain mixin.
+
+CHECK_LOSS_EVERY = 256
+_SEED = Allowed("a number or None", lambda value: type(value) in (int, float, str))
+
+
+class Loop(Template):
+    """Goes before a SupervisedTemplate among the bases. It fetches whole batches, seeds each experience, stops on a
+    NaN, and keeps evaluation from drawing random numbers or growing heads that training would see.
+    """
+
+    model: torch.nn.Module
+    mbatch: Any
+    loss: Tensor
+
+    def __init__(self, *, seed: int | None = None, **kwargs: Any) -> None:
+        self.seed = int(torch.randint(2**31, ())) if seed is None else checked("seed", seed, _SEED)
+        super().__init__(**kwargs)
+        self.runner = ModelRunner(self.model, self.device)
+        self._adapted: set[int] = set()
+        self._listeners: dict[str, list[Any]] = {}
+        self._before_growth: Structure | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        pickle_by_name(self.optimizer)
+        return {**vars(self), "_listeners": {}}
+
+    def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
+        experiences = as_list(experiences)
+        with private_randomness(self.device), self._autocast_forward_only():
+            streams = [experiences] if eval_streams is None else list(eval_streams)
+            return super().train(self._experiences_to_train(experiences), streams, **kwargs)
+
+    def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
+        # Avalanche clears the batch and the loss, which plugins still read after a periodic evaluation.
+        kept = {key: getattr(self, key) for key in ("mbatch", "mb_output", "loss")}
+        state, task = self._save_train_state(), self.runner.default_task
+        try:
+            with private_randomness(self.device, self.seed, "evaluation"):
+                return super().eval(exp_list, **kwargs)
+        except BaseException:
+            self._undo_growth()
+            self._load_train_state(state)
+            raise
+        finally:
+            self.runner.default_task = task
+            for key, value in kept.items():
+                setattr(self, key, value)
+
+    def _experiences_to_train(self, experiences: list[Any]) -> Any:
+        return experiences
+
+    @contextmanager
+    def _autocast_forward_only(self) -> Iterator[None]:
+        """A user's autocast around `train` must not lower projections, nor serve stale casts of stepped weights."""
+        kind = self.device.type
+        self.runner.autocast_dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        try:
+            with torch.autocast(kind, enabled=False):
+                yield
+        finally:
+            self.runner.autocast_dtype = None
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        self._stop_training = False  # Left set by a stop in the last epoch, it would skip this experience.
+        self.runner.default_task = task_labels(self.experience)[0]
+        seed_globals(self.device, self.seed, "experience", self.clock.train_exp_counter)
+        super()._before_training_exp(**kwargs)
+
+    def _before_eval_exp(self, **kwargs: Any) -> None:
+        self.runner.default_task = task_labels(self.experience)[0]
+        super()._before_eval_exp(**kwargs)
+
+    def _after_eval_exp(self, **kwargs: Any) -> None:
+        super()._after_eval_exp(**kwargs)
+        self._undo_growth()
+
+    def _undo_growth(self) -> None:
+        if self._before_growth is not None:
+            self._before_growth.restore()
+            self._before_growth = None
+
+    def model_adaptation(self, model: Any = None) -> torch.nn.Module:
+        for label, part in by_task(self.experience).items() if self.runner.heads.grows else ():
+            if self.is_training:
+                self._adapted.add(label)
+            elif label in self._adapted:
+                continue
+            elif self._before_growth is None:
+                self._before_growth = Structure(self.model)
+            grow(self.model, TaskDescription(label, classes(part), part), self.device, self.seed)
+        return self.model.to(self.device)
+
+    def make_train_dataloader(self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any) -> None:
+        self.dataloader = self._loader(self.train_mb_size, shuffle, drop_last, kwargs)
+
+    def make_eval_dataloader(self, **kwargs: Any) -> None:
+        self.dataloader = self._loader(self.eval_mb_size, False, False, kwargs)
+
+    def _loader(self, batch_size: int, shuffle: bool, drop_last: bool, given: dict[str, Any]) -> Any:
+        options = {key: given[key] for key in ("num_workers", "pin_memory", "persistent_workers") if key in given}
+        options = self._obtain_common_dataloader_parameters(**options)
+        return make_loader(self.adapted_dataset, batch_size, shuffle, drop_last, **options)
+
+    def _unpack_minibatch(self) -> None:
+        tasks = self.runner.tasks_of(self.mbatch)  # while the labels are still on the host
+        is_in_place = self.device.type == "cpu" and all(tensor.is_cpu for tensor in tensors_in(self.mbatch))
+        if not is_in_place or isinstance(self.mbatch, tuple):
+            self.mbatch = to_device(list(self.mbatch), self.device, non_blocking=self.device.type == "cuda")
+        self.runner.remember(self.mbatch, tasks)
+
+    def forward(self) -> Nest:
+        runner, tasks = self.runner, self.runner.tasks_of(self.mbatch)
+        if len(tasks) == 1:
+            outputs = runner.run(self.model, self.mb_x, tasks[0])
+        else:
+            with runner.autocast():
+                outputs = avalanche_forward(self.model, self.mb_x, self.mb_task_id)
+        return outputs if self.is_training else runner.covering(outputs, self.mb_y)
+
+    def criterion(self) -> Tensor:
+        with self.runner.autocast():
+            return super().criterion()
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        self._listeners = listeners(self.plugins)
+        self._loss_sum = self._make_empty_loss()
+        super().training_epoch(**kwargs)
+        require_finite(self.runner.default_task, self._loss_sum)
+
+    def _notify(self, event: str, kwargs: dict[str, Any]) -> None:
+        for callback in self._listeners[event]:
+            callback(self, **kwargs)
+
+    def _before_training_iteration(self, **kwargs: Any) -> None:
+        self._notify("before_training_iteration", kwargs)
+
+    def _before_forward(self, **kwargs: Any) -> None:
+        self._notify("before_forward", kwargs)
+
+    def _after_forward(self, **kwargs: Any) -> None:
+        self._notify("after_forward", kwargs)
+
+    def _before_backward(self, **kwargs: Any) -> None:
+        self._notify("before_backward", kwargs)
+
+    def _after_backward(self, **kwargs: Any) -> None:
+        self._notify("after_backward", kwargs)
+
+    def _before_update(self, **kwargs: Any) -> None:
+        self._notify("before_update", kwargs)
+
+    def _after_update(self, **kwargs: Any) -> None:
+        self._notify("after_update", kwargs)
+
+    def _after_training_iteration(self, **kwargs: Any) -> None:
+        self._loss_sum += self.loss.detach()
+        if (self.clock.train_epoch_iterations + 1) % CHECK_LOSS_EVERY == 0:
+            require_finite(self.runner.default_task, self._loss_sum)
+        self._notify("after_training_iteration", kwargs)

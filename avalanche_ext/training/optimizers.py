@@ -1,0 +1,42 @@
+"""Point an optimizer at one task's parameters.
+
+Avalanche adds every parameter to the optimizer, also those that the user left out, keeps every old head in it, and
+lets momentum carry over to the next experience.
+"""
+
+from collections.abc import Callable, Mapping
+from os.path import commonprefix
+
+from torch import nn
+from torch.optim import Optimizer
+
+
+class ParameterGroups:
+    """Remembers by name which group the user gave each parameter, because heads are replaced as they grow."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, rename: Callable[[str], str]) -> None:
+        group_of = {id(p): index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        self._groups = {rename(name): group_of.get(id(p)) for name, p in model.named_parameters()}
+        self._installed = list(model.parameters())
+
+    def install(self, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]) -> set[str]:
+        """Start the optimizer afresh on `parameters`, and return the names that it will train."""
+        present = {id(p): index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        self._groups.update({name: present[id(p)] for name, p in parameters.items() if id(p) in present})
+        groups = {name: self._group(name) for name in parameters}
+        of_model = {id(p) for p in (*self._installed, *parameters.values())}
+        for index, group in enumerate(optimizer.param_groups):
+            others = [p for p in group["params"] if id(p) not in of_model]
+            names = [name for name in parameters if groups[name] == index]
+            group["params"] = [*(parameters[name] for name in names), *others]
+            if "param_names" in group:
+                group["param_names"] = names + [""] * len(others)
+        optimizer.state.clear()
+        self._installed = list(parameters.values())
+        return {name for name, p in parameters.items() if groups[name] is not None and p.requires_grad}
+
+    def _group(self, name: str) -> int | None:
+        if name in self._groups:
+            return self._groups[name]
+        trained = [known for known, group in self._groups.items() if group is not None]
+        return self._groups[max(trained, key=lambda known: len(commonprefix([known, name])))] if trained else 0

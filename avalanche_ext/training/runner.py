@@ -1,0 +1,62 @@
+"""Runs a strategy's model on one task's rows of a batch."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.errors import DivergedError
+from avalanche_ext.inspection.calling import ModelCall
+from avalanche_ext.inspection.heads import Heads, widen
+from avalanche_ext.inspection.nests import Nest, row_count
+from avalanche_ext.inspection.tensors import fixed_statistics
+from avalanche_ext.training.experiences import is_label_column
+from avalanche_ext.training.host import Batch
+
+
+class ModelRunner:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.heads, self.call, self.device = Heads(model), ModelCall(model), device
+        self.autocast_dtype: torch.dtype | None = None
+        self.default_task = 0  # of a batch without labels
+        self._known: tuple[object, list[int]] = (None, [])
+
+    def has_labels(self, batch: Batch) -> bool:
+        return len(batch) > 2 and is_label_column(batch[-1])
+
+    def tasks_of(self, batch: Batch) -> list[int]:
+        if self._known[0] is batch[-1]:
+            return self._known[1]
+        return sorted(set(batch[-1].tolist())) if self.has_labels(batch) else [self.default_task]
+
+    def remember(self, batch: Batch, tasks: list[int]) -> None:
+        """Reading labels on a GPU would wait for it."""
+        self._known = batch[-1], tasks
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.autocast_dtype is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.autocast_dtype, cache_enabled=False)
+
+    def run(self, model: nn.Module, x: Nest, task: int) -> Nest:
+        """Batch norm cannot normalise a single sample by its own statistics."""
+        is_single = row_count(x) == 1
+        if self.autocast_dtype is None and not is_single:
+            return self.call(model, x, task)
+        with self.autocast(), fixed_statistics(model) if is_single else nullcontext():
+            return self.call(model, x, task)
+
+    def covering(self, outputs: Nest, y: Nest) -> Nest:
+        """With a logit for each class of `y`. A test set may hold a class that a growing head never saw."""
+        if self.heads.grows and isinstance(outputs, Tensor) and outputs.dim() == 2 and is_label_column(y):
+            return widen(outputs, int(y.max()) + 1)
+        return outputs
+
+
+def require_finite(task: int, *tensors: Tensor) -> None:
+    if not all(bool(tensor.isfinite().all()) for tensor in tensors):
+        raise DivergedError(
+            f"Training diverged on task {task}: the loss or a weight is not finite. "
+            "Check the data for NaN, or lower the learning rate or the strength of a penalty."
+        )
