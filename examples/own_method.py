@@ -1,7 +1,7 @@
 """PackNet (Mallya and Lazebnik, 2018) as a method of your own, from public names only.
 
 python examples/own_method.py
-avalanche-ext compare --strategies examples.own_method.PackNet@keep=0.3 wsn
+cd examples && avalanche-ext compare --strategies own_method.PackNet@keep=0.3 wsn
 """
 
 from dataclasses import dataclass

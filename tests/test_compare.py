@@ -1,7 +1,9 @@
 """The main job, through its command line."""
 
+import errno
 import inspect
 import json
+import os
 import pkgutil
 import shlex
 import shutil
@@ -265,3 +267,31 @@ def test_each_paper_has_its_own_one_and_a_shortened_run_is_marked():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_every_strategy_runs_on_cuda(compare):
     assert compare(f"--device cuda --strategies {' '.join(catalog.STRATEGIES)}")[0] == 0
+
+
+def test_a_damaged_checkpoint_restarts_its_run(compare, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "SAVE_AFTER_SECONDS", 0)
+    monkeypatch.setenv("TASK_LOG", str(log := tmp_path / "log"))
+    log.touch()
+    compare(job := "--strategies tests.own_code.interrupted --tasks 3")
+    (state,) = tmp_path.rglob("1.state")
+    state.write_bytes(state.read_bytes()[:999])
+    with pytest.warns(UserWarning, match="starts again, since its checkpoint is damaged"):
+        _, restarted = compare(job)
+    assert matrices(restarted) == matrices(compare(job, out="whole")[1])
+
+
+def test_a_baseline_that_cannot_be_checkpointed_runs_without(compare, monkeypatch):
+    monkeypatch.setattr(runner, "SAVE_AFTER_SECONDS", 0)
+    with pytest.warns(UserWarning, match="runs without checkpoints"):
+        assert compare("--strategies avalanche.training.AGEM@patterns_per_exp=20")[0] == 0
+
+
+def test_a_full_disk_gets_one_line(compare, monkeypatch, capsys):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert compare("--strategies one") == (2, None)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "No space left on device" in line

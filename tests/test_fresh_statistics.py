@@ -12,7 +12,7 @@ from tests.helpers import Headed, blob_stream, build, data_of, same_predictions,
 pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
 
 # Little is protected, so that the first layer drifts.
-DRIFTING = {"energy": 0.5, "train_epochs": 5}
+DRIFTING = {"energy": 0.5, "train_epochs": 5, "eval_mb_size": 100}
 
 
 def first_norm(strategy, task):

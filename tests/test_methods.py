@@ -301,6 +301,10 @@ def test_the_cache_is_bounded_and_changes_no_logit(kind, monkeypatch):
         (OSN, {"density": 50}),
         (OSN, {"rho": -1}),
         (OSNPlus, {"task_bytes": 0}),
+        (STILPlus, {"backward_transfer": "False"}),
+        (STILPlus, {"similarity_threshold": float("nan")}),
+        (GPM, {"basis_samples": 0.5}),
+        (ONE, {"train_epochs": 0}),
     ],
 )
 def test_bad_arguments_are_named(kind, argument):
@@ -319,9 +323,11 @@ RELATED = {"samples": 200, "shape": (100,), "classes": 12, "noise": 2.5}
 def test_blending_keeps_a_task_nearer_to_its_parent():
     def distance(blend):
         strategy = transferring(blend=blend, optimizer=lambda p: torch.optim.Adam(p, 0.03))
-        strategy.train(families(1, 1, **RELATED)[:-1])
-        first, second = (store_of(strategy).values(task)["body.0.weight"] for task in (0, 1))
-        return float((second - first).norm())
+        weights = []
+        for experience in families(1, 1, **RELATED)[:-1]:
+            strategy.train(experience)
+            weights.append(strategy.model.body[0].weight.detach().clone())
+        return float((weights[1] - weights[0]).norm())
 
     assert distance(blend=True) < 0.9 * distance(blend=False)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import urllib.error
@@ -11,6 +12,7 @@ import pytest
 import scipy.io
 import torch
 import torchvision
+from avalanche.benchmarks.datasets.dataset_utils import AVALANCHE_CONFIG
 from PIL import Image
 
 from avalanche_ext import models, streams
@@ -19,6 +21,8 @@ from avalanche_ext.models.layers import Dropout, DroppedMaxPool, ResponseNorm, u
 from avalanche_ext.streams.papers import SUPERCLASSES
 from tests.helpers import data_of
 from tests.test_loading_batches import write_idx
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*not comparable with published")
 
 
 def save_image(path):
@@ -57,6 +61,7 @@ def data(tmp_path_factory):
     for name, classes in (("notMNIST_small", 10), ("mini-imagenet", 100)):
         for index in range(2 * classes):
             save_image(root / name / f"c{index // 2}" / f"{index}.png")
+    (root / "notMNIST_small/c0/empty.png").touch()
     tiny = root / "tiny-imagenet-200"
     for index in range(200):
         save_image(tiny / f"train/n{index}/images/n{index}_0.JPEG")
@@ -152,7 +157,7 @@ def test_a_failed_download_and_a_cut_file_get_one_line(tmp_path, monkeypatch):
     def offline(*_, **__):
         raise urllib.error.URLError("no route")
 
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setitem(AVALANCHE_CONFIG, "dataset_location", str(tmp_path))
     monkeypatch.setattr(torchvision.datasets.mnist, "download_and_extract_archive", offline)
     with pytest.raises(InputError, match="^Could not download mnist.*--data.*$"):
         streams.pmnist()
@@ -232,3 +237,55 @@ def test_narrow_backbones_train_on_a_processor_without_avx512():
     subprocess.run(
         [sys.executable, "-c", program], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True, timeout=300
     )
+
+
+def images_of(benchmark):
+    return [[path.name for path in part.paths] for task in benchmark.parts for part in task[:2]]
+
+
+@pytest.mark.parametrize("layout", ["tables", "splits by class", "splits by image"])
+def test_mini_imagenet_is_the_same_in_every_layout(data, tmp_path, layout):
+    root = tmp_path / "miniImageNet"
+    for index, path in enumerate(sorted((data / "mini-imagenet").glob("*/*"))):
+        split = ("train", "val", "test")[(index if layout == "splits by image" else index // 2) % 3]
+        folder = root / ("images" if layout == "tables" else f"{split}/{path.parent.name}")
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder)
+        with (root / f"{split}.csv").open("a", newline="") as table:
+            table.write(f"{'filename,label' + chr(10) if not table.tell() else ''}{path.name},{path.parent.name}\r\n")
+    for given in (tmp_path, root):
+        assert images_of(streams.mini_imagenet(given)) == images_of(streams.mini_imagenet(data))
+
+
+def test_tiny_imagenet_may_have_its_validation_images_sorted_by_class(data, tmp_path):
+    root = shutil.copytree(data / "tiny-imagenet-200", tmp_path / "tinyimagenet" / "tiny-imagenet-200")
+    (root / "val/val_annotations.txt").unlink()
+    with pytest.raises(InputError, match="val_0.JPEG has no class.*Restore"):
+        streams.tiny_imagenet(tmp_path)
+    for index in range(200):
+        (root / f"val/n{index}").mkdir()
+        (root / f"val/images/val_{index}.JPEG").rename(root / f"val/n{index}/val_{index}.JPEG")
+    assert images_of(streams.tiny_imagenet(tmp_path)) == images_of(streams.tiny_imagenet(data))
+
+
+def test_a_published_set_is_checked_against_its_known_size(data, tmp_path):
+    with pytest.warns(UserWarning, match="MiniImageNet has 60,000 images, but .* has 200"):
+        streams.mini_imagenet(data)
+    shutil.rmtree(shutil.copytree(data / "mini-imagenet", tmp_path / "mini-imagenet") / "c7")
+    with pytest.raises(InputError, match="MiniImageNet has 100 classes, but .* has 99"):
+        streams.mini_imagenet(tmp_path)
+    with pytest.raises(InputError, match="cifar100 has 100 classes, but .* has 10"):
+        streams.cifar100(data / "cifar10.npz")
+
+
+def test_avalanches_own_downloads_are_reused(tmp_path, monkeypatch):
+    monkeypatch.setitem(AVALANCHE_CONFIG, "dataset_location", str(tmp_path))
+    monkeypatch.setattr(torchvision.datasets.mnist, "download_and_extract_archive", lambda *_, **__: 1 / 0)
+    write_idx(tmp_path / "mnist/MNIST/raw")
+    assert streams.pmnist().parts[0].train.checksum() == streams.pmnist(tmp_path).parts[0].train.checksum()
+
+
+def test_leaf_files_that_are_split_by_user_are_named_with_the_fix(data, tmp_path):
+    (shutil.copytree(data / "femnist", tmp_path / "femnist") / "train/all_data_0.json").unlink()
+    with pytest.raises(InputError, match="The user u0_.* but not in .*-t sample"):
+        streams.femnist(tmp_path)

@@ -194,7 +194,8 @@ def test_a_method_that_breaks_the_guarantee_is_stopped(packnet, monkeypatch):
     assert torch.equal(strategy.predict(x, 4), before)
 
 
-def test_the_packnet_example_runs_from_the_command_line(tmp_path, capsys):
-    strategy = "examples.own_method.PackNet@keep=0.3"
+def test_the_packnet_example_runs_from_the_command_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[1] / "examples")
+    strategy = "own_method.PackNet@keep=0.3"
     assert main(["compare", "--strategies", strategy, "--tasks", "2", "--epochs", "1", "--out", str(tmp_path)]) == 0
     assert strategy in capsys.readouterr().out

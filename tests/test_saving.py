@@ -199,6 +199,18 @@ def test_a_process_killed_while_saving_leaves_the_old_file(saved):
     )
     assert subprocess.run([sys.executable, "-c", program, saved]).returncode == 9
     assert saved.read_bytes() == before
+    assert len(list(saved.parent.iterdir())) == 2
+    trained(WSN, blob_stream([0])).save(saved)
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_saving_follows_a_link_and_a_tilde_and_keeps_the_files_permissions(saved, monkeypatch):
+    monkeypatch.setenv("HOME", str(saved.parent))
+    saved.chmod(0o600)
+    saved.with_name("link").symlink_to(saved)
+    trained(WSN, blob_stream([3])).save("~/link")
+    assert saved.with_name("link").is_symlink() and saved.stat().st_mode & 0o777 == 0o600
+    assert load("~/state", small_model()).finished_tasks() == [3]
 
 
 class Fail(SupervisedPlugin):

@@ -96,7 +96,10 @@ class MaskedWeight:
     def adopt(self) -> None:
         """Follow weights that someone else wrote, as early stopping does, as far as the frozen ones allow."""
         written = self.weight.detach().clone()
-        self._show(written != (0 if self.base is None else self.base))
+        distance = (written if self.base is None else written - self.base).abs()
+        # An average over the task's steps also holds weights that only earlier masks had.
+        is_too_dense = not self.scores.numel() and distance.count_nonzero() > round(self.density * distance.numel())
+        self._show(top_share(distance, self.density) if is_too_dense else distance != 0)
         self.weight.copy_(written)
         self.hold()
 

@@ -1,10 +1,14 @@
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 
 from avalanche_ext.evaluation import scores
+from avalanche_ext.evaluation.accuracy import Accuracy
+from avalanche_ext.inspection.nests import row_count
 
 
 class ContinualMetrics(PluginMetric):
@@ -14,18 +18,24 @@ class ContinualMetrics(PluginMetric):
     any training. An undefined figure is not logged.
 
     :param separate_accuracies: by experience, the accuracy of a separate network, for `FWT_vs_ONE`.
+    :param score: `score(outputs, targets)` gives a batch's mean of your own measure, or its value for each sample.
+        It replaces accuracy, and is logged as `SCORE` and `score_matrix`.
     """
 
-    def __init__(self, stream: str = "test", separate_accuracies: Sequence[float | None] | None = None) -> None:
+    def __init__(
+        self,
+        stream: str = "test",
+        separate_accuracies: Sequence[float | None] | None = None,
+        score: Callable[[Any, Any], Any] | None = None,
+    ) -> None:
         super().__init__()
-        self.stream, self.separate_accuracies = stream, separate_accuracies
+        self.stream, self.separate_accuracies, self.score = stream, separate_accuracies, score
         self.reset()
 
     def reset(self) -> None:
         self.trained: list[int] = []  # experiences, in the order first trained
         self.rows: list[dict[int, float]] = [{}]  # the first is from before any training
         self._in_task = self._measured = False
-        self._correct = self._seen = 0
 
     def result(self) -> dict[str, Any]:
         """The figures, and the matrix with its columns in training order and untrained tasks last."""
@@ -41,11 +51,11 @@ class ContinualMetrics(PluginMetric):
         initial, *matrix = ([row.get(column) for column in columns] for row in self.rows[: tasks + 1])
         known = dict(enumerate(self.separate_accuracies or ()))
         return {
-            "ACC": scores.acc(matrix),
+            "SCORE" if self.score else "ACC": scores.acc(matrix),
             "BWT": scores.bwt(matrix),
             "FWT": scores.fwt(matrix, initial),
             "FWT_vs_ONE": scores.fwt_vs_one(matrix, [known.get(column) for column in columns]),
-            "accuracy_matrix": matrix,
+            "score_matrix" if self.score else "accuracy_matrix": matrix,
         }
 
     def before_training(self, strategy: Any) -> None:
@@ -66,15 +76,26 @@ class ContinualMetrics(PluginMetric):
         self._measured = False
 
     def before_eval_exp(self, strategy: Any) -> None:
-        self._correct = self._seen = 0
+        self._accuracy, self._score_sum, self._rows_seen = Accuracy(strategy._criterion), 0.0, 0
 
     def after_eval_iteration(self, strategy: Any) -> None:
-        self._correct += (strategy.mb_output.argmax(1) == strategy.mb_y).sum()
-        self._seen += strategy.mb_y.numel()
+        self._rows_seen += (rows := row_count(strategy.mb_y))
+        if self.score is None:
+            self._accuracy.add(strategy.mb_output, strategy.mb_y)
+        else:
+            self._score_sum += rows * float(
+                torch.as_tensor(self.score(strategy.mb_output, strategy.mb_y)).float().mean()
+            )
 
     def after_eval_exp(self, strategy: Any) -> None:
-        if not self._in_task and strategy.experience.origin_stream.name == self.stream and self._seen:
-            self.rows[-1][strategy.experience.current_experience] = int(self._correct) / self._seen
+        if self._in_task or strategy.experience.origin_stream.name != self.stream or not self._rows_seen:
+            return
+        value = self._score_sum / self._rows_seen if self.score else self._accuracy.result()
+        if value is None:
+            fix = "Pass ContinualMetrics(score=...) a measure of your own."
+            warnings.warn(f"These targets are no classes, so they have no accuracy. {fix}", stacklevel=2)
+        else:
+            self.rows[-1][strategy.experience.current_experience] = value
             self._measured = True
 
     def after_eval(self, strategy: Any) -> list[MetricValue]:

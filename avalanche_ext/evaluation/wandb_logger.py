@@ -1,12 +1,15 @@
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
 import wandb
-from avalanche.evaluation.metric_results import MetricValue
+from avalanche.evaluation.metric_results import AlternativeValues, MetricValue, TensorImage
 from avalanche.logging import BaseLogger
+from matplotlib.figure import Figure
+from PIL.Image import Image
 from torch import Tensor
 
 from avalanche_ext.evaluation.metrics import ContinualMetrics
@@ -41,8 +44,9 @@ class WandbLogger(BaseLogger):
         self._start()
 
     def _start(self) -> None:
-        self._run = wandb.init(reinit="create_new", **self._arguments)
-        for name in ("ACC", "BWT", "FWT", "FWT_vs_ONE"):
+        self._run = wandb.init(**{"reinit": "create_new", **self._arguments})
+        self._run.define_metric("*", step_metric="iteration", step_sync=False)
+        for name in ("ACC", "SCORE", "BWT", "FWT", "FWT_vs_ONE"):
             self._run.define_metric(name, step_metric="tasks")
 
     def log_metrics(self, metric_values: Sequence[MetricValue]) -> None:
@@ -54,10 +58,12 @@ class WandbLogger(BaseLogger):
                 {f"{metric.name}/{k}": v for k, v in metric.value.items()} if isinstance(metric.value, dict) else None
             )
             for name, value in (parts or {metric.name: metric.value}).items():
-                if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
-                    row |= {name: float(value), axis: metric.x_plot}
-                elif axis == "tasks":
+                if axis == "tasks" and isinstance(value, list):
                     row[name] = wandb.Table([f"task {task}" for task in range(len(value[0]))], value)
+                elif (shown := _as_wandb_shows(value)) is not None:
+                    row |= {name: shown, axis: metric.x_plot}
+                elif value is not None:
+                    warnings.warn(f"wandb cannot show {name}, a {type(value).__name__}.", stacklevel=2)
         if row:
             if self._run is None:
                 self._start()
@@ -78,3 +84,17 @@ class WandbLogger(BaseLogger):
         """Loaded from a checkpoint, the logger resumes its run."""
         resume = {"id": self._run.id, "resume": "allow"} if self._run is not None else {}
         return {"_arguments": {**self._arguments, **resume}, "_run": None}
+
+
+def _as_wandb_shows(value: Any) -> Any:
+    if isinstance(value, AlternativeValues):
+        return next((shown for one in value.alternatives if (shown := _as_wandb_shows(one)) is not None), None)
+    if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
+        return float(value)
+    if isinstance(value, Image | Figure | TensorImage):
+        return wandb.Image(value.image if isinstance(value, TensorImage) else value)
+    if isinstance(value, Tensor) and value.dim() == 2:
+        return wandb.Table([str(column) for column in range(value.shape[1])], value.tolist())
+    if isinstance(value, Tensor):
+        return wandb.Histogram(value.detach().flatten().tolist())
+    return value if isinstance(value, str) else None

@@ -88,6 +88,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except OSError as error:
+        where = f" {error.filename}" if error.filename else " the result folder"
+        print(f"error: Cannot use{where}: {error.strerror}. Once that is mended, the command resumes.", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("Stopped. The same command resumes.", file=sys.stderr)
         return 130

@@ -89,11 +89,17 @@ class _Runner:
     def _train(self, name: str) -> Record:
         run, stream = self.run, self.stream
         strategy = build_strategy(run, stream, self.metrics)
-        done = self._resume(strategy)
+        try:
+            done = self._resume(strategy)
+        except Exception as error:
+            warnings.warn(f"{name} starts again, since its checkpoint is damaged: {error}", stacklevel=2)
+            shutil.rmtree(self.checkpoints, ignore_errors=True)
+            self.metrics.reset()
+            self.seconds, strategy, done = 0.0, build_strategy(run, stream, self.metrics), 0
         if not done:
             strategy.eval(stream.scored)
         experiences = [all_at_once(stream.train)] if run.strategy == "joint" else stream.train
-        started = time.perf_counter()
+        started, can_save = time.perf_counter(), True
         bar = tqdm(
             experiences[done:], name, len(experiences), False, initial=done, unit="task", disable=not self.progress
         )
@@ -104,8 +110,12 @@ class _Runner:
                 self._recall([self._row(0), *[[None] * len(stream.train)] * (len(stream.train) - 1), self._row(1)])
             else:
                 self._log(len(self.metrics.trained))
-                if time.perf_counter() - started > SAVE_AFTER_SECONDS or done:
-                    self._save(strategy)
+                if can_save and (time.perf_counter() - started > SAVE_AFTER_SECONDS or done):
+                    try:
+                        self._save(strategy)
+                    except Exception as error:
+                        can_save = False
+                        warnings.warn(f"{name} runs without checkpoints, since one failed: {error}", stacklevel=2)
         rows = [self._row(index) for index in range(len(self.metrics.rows))]
         measures = _measures(strategy) | {"hardware": "; ".join(self.machines)}
         measures["commit"] = "; ".join(filter(None, self.commits)) or None
@@ -160,10 +170,10 @@ class _Runner:
             with (self.checkpoints / f"{done}.state").open("rb") as file:
                 maybe_load_checkpoint(strategy, file)
             strategy.evaluator.metrics = [self.metrics]
+        self._recall(progress["rows"])
         self.seconds = progress["seconds"]
         self.machines = list(dict.fromkeys([*progress.get("machines", []), *self.machines]))
         self.commits = list(dict.fromkeys([*progress.get("commits", []), *self.commits]))
-        self._recall(progress["rows"])
         return done
 
 

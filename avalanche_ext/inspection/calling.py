@@ -18,11 +18,11 @@ class ModelCall:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._is_multi_task = isinstance(unwrapped(model), from_avalanche("MultiTaskModule"))
+        self.is_multi_task = isinstance(unwrapped(model), from_avalanche("MultiTaskModule"))
         self._takes_one_label: bool | None = None
 
     def __call__(self, model: nn.Module, x: Nest, task: int) -> Nest:
-        if not self._is_multi_task:
+        if not self.is_multi_task:
             return model(x)
         if self._takes_one_label is None:
             self._takes_one_label = _accepts_one_label(unwrapped(model), x, task)

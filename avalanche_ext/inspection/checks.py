@@ -7,6 +7,7 @@ from torch import nn
 
 from avalanche_ext.errors import UnsafeModelError
 from avalanche_ext.inspection.attributes import Logits, changed_attributes, plain_attributes
+from avalanche_ext.inspection.heads import from_avalanche
 from avalanche_ext.inspection.roles import Uses
 from avalanche_ext.inspection.tensors import NamedTensors
 
@@ -25,6 +26,15 @@ def _refuse(problems: list[str]) -> None:
 
 
 def _cannot_be_copied(model: NamedTensors) -> Iterator[str]:
+    for name, module in model.modules.items():
+        if isinstance(module, torch.jit.ScriptModule):
+            yield f"{name or 'the model'} is TorchScript, whose layers cannot be seen. Pass its source module."
+            return
+        if isinstance(module, from_avalanche("TrainEvalModel")):
+            yield (
+                f"{name or 'the model'} is a TrainEvalModel, whose evaluation head is not trained with its task. "
+                "Use one classifier for both."
+            )
     for name, tensor in model.items():
         if nn.parameter.is_lazy(tensor):
             yield f"{name} is lazy and has no shape yet. Run one batch through the model first."

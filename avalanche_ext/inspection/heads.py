@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DataParallel, DistributedDataParallel and torch.compile."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 
 class TaskDescription:
@@ -35,7 +36,8 @@ class TaskDescription:
 
     def __init__(self, label: int, class_ids: list[int], experience: Any = None) -> None:
         self.task_label, self.task_labels, self.classes_in_this_experience = label, [label], class_ids
-        self._experience = experience
+        stand_in = SimpleNamespace(dataset=SimpleNamespace(targets=class_ids, targets_task_labels=[label]))
+        self._experience = stand_in if experience is None else experience
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._experience, name)

@@ -69,9 +69,7 @@ def make_plan(model: NamedTensors, run: Callable[[], Any], heads: Collection[str
         with uses:
             run()
 
-    if not heads:
-        last = next((owner(name) for name in reversed(uses.used) if model[name].dim() > 1), None)
-        heads = [name for name in model.parameters if owner(name) == last and name not in uses.unexplained]
+    heads = heads or _last_layer(model, uses, ruled)
 
     def role(name: str) -> Role:
         if name in model.buffers:
@@ -82,13 +80,32 @@ def make_plan(model: NamedTensors, run: Callable[[], Any], heads: Collection[str
             return Role.HEAD
         if isinstance(model.modules[owner(name)], _NORMS):
             return Role.NORM
-        if model[name].dim() < 2 or name not in uses.used or not model[name].is_floating_point():
+        if not _is_matrix(model[name]) or name not in uses.used or not model[name].is_floating_point():
             return Role.OTHER
         return Role.LAYER if name in ruled and name not in uses.unexplained else Role.MATRIX
 
     roles = {name: role(name).value for name in model}
     matrices = [model[name] for name in model.parameters if roles[name] != Role.HEAD and model[name].dim() > 1]
     return Plan(roles=roles, order=list(order), pretrained=any(map(_looks_trained, matrices)), initial={})
+
+
+def _last_layer(model: NamedTensors, uses: "Uses", ruled: set[str]) -> list[str]:
+    """The parameters of the layer that is called last. None if its weight is tied to an earlier layer's."""
+    first_uses, last_uses = (
+        [n for n in order if n in ruled or _is_matrix(model[n])] for order in (uses.used, uses.latest)
+    )
+    if not first_uses or (weight := first_uses[-1]) != last_uses[-1]:
+        return []
+    layer = owner(weight.partition("parametrizations.")[0])
+    if any(name != "parametrizations" for name, _ in model.modules[layer].named_children()):
+        return [weight]  # a bare matrix among other layers
+    own = set(map(id, model.modules[layer].parameters()))
+    return [name for name, parameter in model.parameters.items() if id(parameter) in own]
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    """A gain of shape (n, 1) or a temperature of shape (1, 1) is none: masking it would switch outputs off."""
+    return sum(size > 1 for size in tensor.shape) > 1
 
 
 class Uses(TorchFunctionMode):
@@ -98,7 +115,8 @@ class Uses(TorchFunctionMode):
         super().__init__()
         self._names = {id(parameter): name for name, parameter in model.parameters.items()}
         self._running: list[nn.Module] = []
-        self.used: dict[str, None] = {}
+        self.used: dict[str, None] = {}  # in the order of their first uses
+        self.latest: dict[str, None] = {}  # and of their last
         self.unexplained: set[str] = set()
 
     def enter(self, order: dict[str, None], name: str, module: nn.Module) -> None:
@@ -113,7 +131,7 @@ class Uses(TorchFunctionMode):
         if any(True for _ in tensors_in(result)):  # Reading a shape or a dtype is no use.
             for tensor in tensors_in([args, kwargs]):
                 if name := self._names.get(id(tensor)):
-                    self.used[name] = None
+                    self.used[name] = self.latest[name] = self.latest.pop(name, None)
                     if not self._explains(tensor):
                         self.unexplained.add(name)
         return result

@@ -6,7 +6,7 @@ from avalanche_ext.inspection.roles import Role
 from avalanche_ext.parts.orthogonal import OrthogonalSteps
 from avalanche_ext.parts.part import Part
 from avalanche_ext.parts.task import CurrentTask
-from avalanche_ext.store.encodings import Sum, rounded
+from avalanche_ext.store.encodings import Exact, Rounded, Sum, rounded
 
 BITS_PER_WEIGHT = 4
 
@@ -18,15 +18,18 @@ class OwnParts(Part):
         self.steps = steps
 
     def encode(self, task: CurrentTask) -> None:
-        starts = {name: self.steps.projected[name].start for name in self.steps.opened}
-        inside = {
-            name: component(task.tensors[name] - starts[name], basis) for name, basis in self.steps.opened.items()
-        }
+        owns = {name: kept.own for name in task.names(Role.LAYER) if isinstance(kept := task.inherited(name), Sum)}
+        parents: dict[str, Rounded | Exact | None] = dict(owns)
+        inside = {}
+        for name, basis in self.steps.opened.items():
+            inside[name] = component(task.tensors[name] - self.steps.projected[name].start, basis)
+            if isinstance(own := owns.get(name), Rounded) and task.returning and own.made_by == task.label:
+                parents[name] = own.parent  # The new part takes the old one's place, and its bytes.
+                inside[name] += task.store.value(own) - (task.store.value(own.parent) if own.parent else 0)
         budget = sum(32 + part.numel() * BITS_PER_WEIGHT // 8 for part in inside.values())
         packed = rounding.pack_within(inside, rounding.choose_steps(inside, budget), budget)
         for name in task.names(Role.LAYER):
-            weight, parent = task.tensors[name], task.inherited(name)
-            own = parent.own if isinstance(parent, Sum) else None
+            weight, own = task.tensors[name], parents.get(name)
             shared = weight - inside.get(name, 0) - (0 if own is None else task.store.value(own))
             if packed.get(name):
                 own = rounded(own, weight, packed[name], task.label)

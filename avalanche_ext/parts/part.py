@@ -60,7 +60,7 @@ class Part:
     def after_epoch(self, task: CurrentTask) -> None: ...
 
     def finish(self, task: CurrentTask) -> None:
-        """Put the weights in their final form."""
+        """Put the weights in their final form. It runs again if another plugin then changes them."""
 
     def encode(self, task: CurrentTask) -> None:
         """Say how tensors are stored. One that no part speaks for is copied exactly."""

@@ -94,6 +94,8 @@ class RoundedChanges(Part):
 def _parent(task: CurrentTask, name: str) -> Rounded | Exact | None:
     """A random initialisation is not worth storing: a task that starts from one rounds its weights themselves."""
     parent = task.inherited(name)
-    if not isinstance(parent, Rounded | Exact):
+    if isinstance(parent, Rounded) and task.returning and parent.made_by == task.label and name in task.trained:
+        parent = parent.parent  # The new change takes the old one's place, and its bytes.
+    elif not isinstance(parent, Rounded | Exact):
         parent = Exact(task.initial[name]) if task.plan["pretrained"] and task.role(name) != Role.HEAD else None
     return parent if parent and parent.form(task.store)[0] == list(task.tensors[name].shape) else None

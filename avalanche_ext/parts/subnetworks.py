@@ -99,9 +99,12 @@ class Subnetworks(Part):
         self._version = self._weights_version()
 
     def finish(self, task: CurrentTask) -> None:
+        for weight in self.weights.values():
+            weight.drop_scores()
         self._follow_other_writers()
         self._absorb()
         self._fix_masks()
+        self._version = self._weights_version()
 
     def encode(self, task: CurrentTask) -> None:
         self.mask_bytes = task.keep_masks(self.masks, task.plan["pretrained"]) if self.masks else 0

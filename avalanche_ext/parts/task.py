@@ -33,6 +33,10 @@ class CurrentTask:
         self.key = len(finished.history) if unlabelled else self.label  # what parts file it under
         self.parents: dict[str, int] = {}  # by tensor, the task that it starts from
         self._strategy = caller.strategy
+        self._roles = {name: Role(role) for name, role in plan["roles"].items() if name in self.tensors}
+        for name in self.matrices(Role.LAYER, Role.MATRIX):
+            if self.tensors[name].shape != self.initial[name].shape:  # It has grown, so it is kept per task.
+                del self._roles[name]
         self._encodings: Encodings = {}
         self._shared, self._masks = dict(self.store.shared), self.store.masks
         self._masked: dict[str, Exact | None] = {}
@@ -40,7 +44,7 @@ class CurrentTask:
     # The model
 
     def role(self, name: str) -> Role:
-        return Role(self.plan["roles"].get(name, Role.OTHER))
+        return self._roles.get(name, Role.OTHER)
 
     def names(self, *roles: Role) -> list[str]:
         return [name for name in self.tensors if self.role(name) in roles]

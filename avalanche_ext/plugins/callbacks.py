@@ -12,7 +12,7 @@ from avalanche_ext.compat.overrides import override
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.heads import unwrapped
 from avalanche_ext.parts.part import Part
-from avalanche_ext.plugins.combinations import check_combination
+from avalanche_ext.plugins.combinations import check_combination, check_experience_size
 from avalanche_ext.plugins.learner import Learner
 from avalanche_ext.plugins.part_list import PartList
 from avalanche_ext.plugins.routing import Router
@@ -26,6 +26,11 @@ class Callbacks(Common, SupervisedPlugin):
     def _set_parts(self, parts: PartList) -> None:
         self._parts = parts
         self._learner: Learner | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._learner is not None:
+            self._learner.store_if_trained()
+        return dict(vars(self))
 
     def _attach(self, strategy: Host) -> Learner:
         """Done at each call, because loading one of Avalanche's checkpoints moves a plugin to another object."""
@@ -41,7 +46,7 @@ class Callbacks(Common, SupervisedPlugin):
             "make_optimizer": self._leave_the_optimizer,
             "_before_training_exp": self._open_task,
             "_train_exp": self._undoing_on_error,
-            "_after_training_exp": self._undoing_on_error,
+            "_after_training_exp": self._close_task,
         }
         override(strategy, wrappers)
         return learner
@@ -71,14 +76,26 @@ class Callbacks(Common, SupervisedPlugin):
                     "with label 0. Build the benchmark with return_task_id=True, or pass allow_revisit=True to train "
                     "task 0 further."
                 )
+            if self.works_without_labels:
+                check_experience_size(self, learner.strategy, unlabelled)
             learner.open(label, unlabelled)
             prepare(**kwargs)
 
         self._undoing_on_error(open_and_prepare)
 
+    def _close_task(self, notify: Callable[..., None], **kwargs: Any) -> None:
+        def notify_and_store() -> None:
+            try:
+                notify(**kwargs)
+            finally:  # Another plugin's error does not undo a task that is trained.
+                self._attached.end_experience()
+
+        self._undoing_on_error(notify_and_store)
+
     def _undoing_on_error(self, work: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         try:
-            work(*args, **kwargs)
+            with self._attached.runner.autocast_in_passes_only():
+                work(*args, **kwargs)
         except BaseException:
             strategy = self._attached.strategy
             self._attached.undo()
@@ -94,7 +111,7 @@ class Callbacks(Common, SupervisedPlugin):
         self._attach(strategy).undo()  # An interrupt may have fallen between two callbacks.
 
     def before_eval(self, strategy: Host, *args: Any, **kwargs: Any) -> None:
-        self._attach(strategy)
+        self._attach(strategy).store_if_trained()
 
     def after_train_dataset_adaptation(self, strategy: Host, *args: Any, **kwargs: Any) -> None:
         self._attached.choose_data()
@@ -131,4 +148,4 @@ class Callbacks(Common, SupervisedPlugin):
         self._run(Part.after_epoch)
 
     def after_training_exp(self, strategy: Host, *args: Any, **kwargs: Any) -> None:
-        self._attached.finish()
+        self._attached.end_training()

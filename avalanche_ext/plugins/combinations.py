@@ -1,10 +1,14 @@
 """Refuse what a method cannot work with, before any training."""
 
+import warnings
+
+from avalanche.benchmarks.scenarios import OnlineCLExperience
 from avalanche.training.templates import SupervisedTemplate
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.training.host import Host
 
+MIN_EXPERIENCE = 50
 _PLUGINS = {
     "CWRStarPlugin": "it rewrites the head before each evaluation",
     "GDumbPlugin": "it trains a new model on its buffer in place of each task",
@@ -30,3 +34,14 @@ def check_combination(method: object, kind: type, strategy: Host) -> None:
             raise InputError(f"{name} and {other} would both own the weights. Use one, with `extra_parts` to combine.")
         if other in _PLUGINS and type(plugin).__module__.startswith("avalanche."):
             raise InputError(f"{name} cannot work with {other}: {_PLUGINS[other]}.")
+
+
+def check_experience_size(method: object, strategy: Host, unlabelled: bool) -> None:
+    """A projecting method closes each experience's input directions, so tiny ones fill it before it has learnt."""
+    cause = f"{type(method).__name__.removesuffix('Plugin')} protects each experience once it ends, and so cannot learn"
+    if isinstance(strategy.experience, OnlineCLExperience):
+        raise InputError(f"{cause} from an online stream. Train on the experiences that it was split from.")
+    if unlabelled and len(strategy.experience.dataset) < MIN_EXPERIENCE and strategy.train_epochs == 1:
+        warnings.warn(
+            f"{cause} much from one pass over a few samples. Join experiences into larger ones.", stacklevel=2
+        )

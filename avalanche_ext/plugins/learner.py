@@ -1,5 +1,7 @@
 """Takes one task after another from data to stored bytes, and undoes one that fails."""
 
+import threading
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +19,7 @@ from avalanche_ext.plugins.progress import ModelBackup, Progress, unused_head
 from avalanche_ext.serving.finished import FinishedTasks, Visit
 from avalanche_ext.store.tasks import Store
 from avalanche_ext.training.caller import Caller
-from avalanche_ext.training.experiences import by_task, classes
+from avalanche_ext.training.experiences import classes
 from avalanche_ext.training.host import Host
 from avalanche_ext.training.loop import Loop
 from avalanche_ext.training.optimizers import ParameterGroups
@@ -49,6 +51,8 @@ class Learner:
         self._groups = ParameterGroups(self.heads.model, strategy.optimizer, self.heads.common_name)
         self._opened: _Opened | None = None
         self._experiences = 0
+        self._trained_by: int | None = None  # the thread whose task is trained, but not yet stored
+        self._norms: list[float] = []
 
     def __getstate__(self) -> dict[str, Any]:
         pickle_by_name(self.strategy.optimizer)
@@ -78,11 +82,12 @@ class Learner:
         restore_schedule(self.strategy, progress.schedule)
         if isinstance(self.strategy, Loop):
             self.strategy.seed = progress.seed
-        self.finished, self.plan, self._experiences = progress.finished, progress.plan, 0
+        self.finished, self.plan, self._experiences, self._norms = progress.finished, progress.plan, 0, []
+        self.runner.has_seen_labels = any(self.finished.store.labels)
 
     def next_label(self) -> int:
         """Finished tasks beside a new one count as replay."""
-        labels = list(by_task(self.strategy.experience))
+        labels = list(self.runner.by_task(self.strategy.experience))
         new = [label for label in labels if label not in self.finished] or labels
         if len(new) > 1:
             raise InputError(
@@ -97,10 +102,12 @@ class Learner:
             raise InputError("This state was saved with inference_only=True, so it cannot train on. Load a whole one.")
         for latest in self.finished.store.labels[-1:]:
             self.finished.verify(latest)
-        experience, progress = by_task(self.strategy.experience)[label], self.progress()
+        experience, progress = self.runner.by_task(self.strategy.experience)[label], self.progress()
         visit = Visit(task=label, classes=classes(experience) if self.heads.grows else [])
         backup = ModelBackup(self.heads, progress, label)
         self._opened = _Opened(visit, unlabelled, TaskData(self.strategy, label), progress, backup)
+        self.runner.has_seen_labels |= label != 0
+        self.runner.enter(self.strategy.experience, self.strategy.train_mb_size)
         self.runner.default_task = label
 
     def choose_data(self) -> None:
@@ -119,13 +126,48 @@ class Learner:
         self.parts.run(Part.choose_start, self.task)
         self.parts.run(Part.begin, self.task)
 
-    def finish(self) -> None:
-        """From here on the task is finished: other plugins may save it, and their errors no longer undo it."""
+    def end_training(self) -> None:
+        """Storing waits for the other plugins, which may still change the weights, or until one of them reads it."""
+        assert self.task is not None
+        if self.task.step == 0:
+            fix = "Check train_epochs, and that the data fills one batch."
+            warnings.warn(f"Task {self.task.key} was not trained for a single step. {fix}", stacklevel=2)
+        with torch.no_grad():
+            self.parts.run(Part.finish, self.task)
+        self._experiences = self.strategy.clock.train_exp_counter + 1
+        self._trained_by, self._norms = threading.get_ident(), self._weight_norms()
+
+    def store_if_trained(self) -> None:
+        if self._trained_by == threading.get_ident():
+            self._trained_by = None
+            try:
+                self._store()
+            except BaseException:
+                self.undo()
+                raise
+
+    def end_experience(self) -> None:
+        if self._trained_by is None and self._norms not in ([], self._weight_norms()):
+            warnings.warn(
+                "A plugin changed the weights after another had read the finished task, so the task lacks that change. "
+                "Put the plugin that changes them first.",
+                stacklevel=2,
+            )
+        self.store_if_trained()
+
+    def _weight_norms(self) -> list[float]:
+        """Version counters miss a write through `.data`."""
+        label = self.task.label if self.task else self.finished.store.labels[-1]
+        parameters = self.heads.tensors(label).parameters.values()
+        return [float(parameter.detach().norm()) for parameter in parameters if parameter.requires_grad]
+
+    def _store(self) -> None:
         assert self._opened is not None and self.task is not None
         task, before = self.task, self.finished
         others_moved = any(part.moves_finished_tasks for part in self.parts)
         with torch.no_grad():
-            self.parts.run(Part.finish, task)
+            if self._weight_norms() != self._norms:
+                self.parts.run(Part.finish, task)
             require_finite(task.label, *(task.tensors[name] for name in task.trained))
             self.parts.run(Part.encode, task)
         task.finished = ending.with_task(task, self._opened.visit, self.as_built, others_moved)
@@ -134,8 +176,9 @@ class Learner:
         with private_randomness(self.strategy.device):
             ending.check_earlier_tasks(before, task.finished, task.label, others_moved)
             task.finished.record(task.label)
-        self.finished, self._experiences = task.finished, self.strategy.clock.train_exp_counter + 1
+        self.finished = task.finished
         self._close()
+        self._norms = self._weight_norms()
 
     def undo(self) -> None:
         if (opened := self._opened) is not None:
@@ -144,7 +187,7 @@ class Learner:
             opened.backup.restore()
 
     def _close(self) -> None:
-        self._opened = self.task = None
+        self._opened = self.task = self._trained_by = None
         self.parts.run(Part.release)
         self.finished.store.drop_unused_values()
         self.heads.model.zero_grad()

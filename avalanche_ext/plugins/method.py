@@ -55,7 +55,7 @@ class MethodPlugin(Callbacks):
 
     def save(self, path: saving.PathLike, inference_only: bool = False) -> None:
         """Being killed leaves the old file or the new. With `inference_only` the file holds no samples and no bases."""
-        if self._learner is None:
+        if not self._finished.history or self._learner is None:
             raise InputError("There is nothing to save yet. Call save() once a task is finished.")
         inference_only = checked("inference_only", inference_only, FLAG)
         saving.save(self._learner.progress(), self._name, self._arguments, path, inference_only)
@@ -79,7 +79,8 @@ class MethodPlugin(Callbacks):
 
     def fullness(self) -> dict[str, float]:
         """For each weight that tasks share, the part that finished tasks have used up."""
-        return {name: share for part in self._parts for name, share in part.fullness(self._finished.store).items()}
+        store = self._finished.store
+        return {name: share for part in self._parts for name, share in part.fullness(store).items()}
 
     def summary(self) -> str:
         """A table of what happens to each parameter and buffer, and of how full each layer is."""
@@ -89,6 +90,7 @@ class MethodPlugin(Callbacks):
     def _finished(self) -> FinishedTasks:
         if self._learner is None:
             return FinishedTasks(Store(torch.device("cpu")), ModelCall(nn.Identity()))
+        self._learner.store_if_trained()
         return self._learner.finished
 
     @property
@@ -106,6 +108,7 @@ class MethodPlugin(Callbacks):
 
 
 def _idle(learner: Learner, action: str) -> Learner:
+    learner.store_if_trained()
     if learner.is_busy:
         raise InputError(f"A strategy cannot {action} while it trains. Call {action}() between tasks.")
     return learner

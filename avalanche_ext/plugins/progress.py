@@ -42,10 +42,12 @@ def show_latest_task(heads: Heads, progress: Progress) -> None:
     heads.tensors(0).assign(progress.unused_head)
     for visit in finished.history if heads.grows else ():
         grow(heads.model, TaskDescription(visit["task"], visit["classes"]), store.device, progress.seed)
-    for task, encodings in store.tasks.items() if heads.multi_heads else ():
-        heads.tensors(task).assign({name: store.value(kept) for name, kept in encodings.items() if heads.in_head(name)})
+    for task in store.labels if heads.multi_heads else store.labels[-1:]:
+        live, is_latest = heads.tensors(task), task == store.labels[-1]
+        # Growing has rebuilt the heads' buffers, which may cover a forgotten task's classes too.
+        names = [name for name in live if (name in live.parameters if heads.in_head(name) else is_latest)]
+        live.assign({name: store.value(store.tasks[task][name]) for name in names if name in store.tasks[task]})
     for task in store.labels[-1:]:
-        heads.tensors(task).assign(store.values(task))
         for attributes in (finished.attributes, finished.outlines[task].attributes):
             set_attributes(heads.tensors(task), attributes)
     heads.model.train(was_training)

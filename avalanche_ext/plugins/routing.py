@@ -11,7 +11,7 @@ from avalanche_ext.inspection.heads import TaskDescription, merge
 from avalanche_ext.inspection.nests import Nest, map_tensors, take_rows
 from avalanche_ext.plugins.learner import Learner
 from avalanche_ext.training.caller import Caller
-from avalanche_ext.training.experiences import by_task, classes
+from avalanche_ext.training.experiences import classes
 from avalanche_ext.training.host import Batch
 
 
@@ -35,13 +35,14 @@ class Router:
 
     def evaluate_experience(self, evaluate: Callable[..., None], **kwargs: Any) -> None:
         """While an experience of one task is evaluated, `strategy.model` is that task's network."""
-        runner, labels = self._learner.runner, list(by_task(self._learner.strategy.experience))
-        task, runner.default_task = runner.default_task, labels[0]
+        runner, strategy = self._learner.runner, self._learner.strategy
+        labels = list(runner.by_task(strategy.experience))
         try:
-            with self._showing(labels[0]) if len(labels) == 1 else nullcontext() as self._shown:
+            with runner.keeping_place(), self._showing(labels[0]) if len(labels) == 1 else nullcontext() as self._shown:
+                runner.enter(strategy.experience, strategy.eval_mb_size)
                 evaluate(**kwargs)
         finally:
-            self._shown, runner.default_task = None, task
+            self._shown = None
 
     def _outputs(self, batch: Batch, label: int) -> Nest:
         is_training, current = self._learner.strategy.is_training, self._learner.task
@@ -72,6 +73,6 @@ class Router:
     def _unlearnt(self, label: int) -> torch.nn.Module:
         """The latest weights, under the head that the task would start with."""
         learner = self._learner
-        part = by_task(learner.strategy.experience).get(label, learner.strategy.experience)
+        part = learner.runner.by_task(learner.strategy.experience).get(label, learner.strategy.experience)
         description = TaskDescription(label, classes(part) if learner.heads.grows else [], part)
         return learner.heads.grown_copy(description, learner.strategy.device, learner.seed)

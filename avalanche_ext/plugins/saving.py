@@ -17,8 +17,6 @@ PathLike = str | os.PathLike[str]
 
 def save(progress: Progress, method: str, arguments: dict[str, Any], path: PathLike, inference_only: bool) -> None:
     target = Path(path).expanduser()
-    if not progress.finished.history:
-        raise InputError("There is nothing to save yet. Call save() once a task is finished.")
     if target.is_dir():
         raise InputError(f"Cannot save to {path}: it is a folder. Give a file name.")
     tree = {

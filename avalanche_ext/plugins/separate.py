@@ -36,7 +36,7 @@ class STILPlusPlugin(DetectingPlugin, STILPlusArguments):
         kept = self.kept_samples
         require(kept > 0 or not self.backward_transfer, "kept_samples", kept, "positive for backward_transfer")
         detector = SimilarTasks(kept, self.similarity_threshold)
-        parts = [detector, BestStart(detector) if self.forward_transfer else FreshStart()]
+        parts: list[Part] = [detector, BestStart(detector) if self.forward_transfer else FreshStart()]
         if self.backward_transfer:
             parts += [held_out := HoldOut(MOST_HELD_OUT), BackwardTransfer(held_out, detector)]
             parts += [BlendWithParent(held_out)] if self.blend else []

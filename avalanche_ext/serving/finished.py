@@ -82,7 +82,8 @@ class FinishedTasks:
     def predict(self, x: Nest, task: object) -> Tensor:
         """The logits under one task, or under one task per row."""
         x, device = to_device(x, self.store.device), self.store.device
-        labels = torch.as_tensor(task).flatten() if isinstance(task, list | tuple) or getattr(task, "ndim", 0) else None
+        is_per_row = isinstance(task, list | tuple) or getattr(task, "ndim", 0) > 0
+        labels = torch.as_tensor(task).flatten() if is_per_row else None
         if labels is None or len(labels) == 1:
             return self._logits(x, self.label(task if labels is None else labels[0]))
         if len(labels) != row_count(x) or not len(labels):

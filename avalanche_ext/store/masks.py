@@ -17,7 +17,7 @@ class Group(TypedDict):
 
 @dataclass(frozen=True)
 class Masks:
-    """Masks are decoded on the CPU. Every task masks the same weights."""
+    """Masks are decoded on the CPU. The tasks of a group mask the same weights."""
 
     shapes: dict[str, list[int]] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
@@ -30,16 +30,18 @@ class Masks:
 
     def union(self, name: str, except_of: int | None = None) -> Tensor:
         union = torch.zeros(self.shapes[name], dtype=torch.bool)
-        for group in self.groups:
+        for group in (group for group in self.groups if name in group["coded"]):
             for mask in self._decode(group, name, [task for task in group["tasks"] if task != except_of]):
                 union |= mask
         return union
 
     def with_task(self, task: int, masks: Values) -> "Masks":
         """With `task`'s masks added or replaced."""
-        groups = list(self.groups)
+        is_misplaced = any(task in group["tasks"] and group["coded"].keys() != masks.keys() for group in self.groups)
+        groups = list((self.without(task) if is_misplaced else self).groups)
         at = next((index for index, group in enumerate(groups) if task in group["tasks"]), -1)
-        if at < 0 and (not groups or len(groups[-1]["tasks"]) == codec.TASKS_PER_SYMBOL):
+        has_room = groups and len(groups[-1]["tasks"]) < codec.TASKS_PER_SYMBOL
+        if at < 0 and not (has_room and groups[-1]["coded"].keys() == masks.keys()):
             groups.append(Group(tasks=[], coded={}))
         others = [other for other in groups[at]["tasks"] if other != task]
         coded = {n: codec.encode_masks([*self._decode(groups[at], n, others), m.cpu()]) for n, m in masks.items()}
@@ -54,7 +56,7 @@ class Masks:
             elif others := [other for other in group["tasks"] if other != task]:
                 coded = {name: codec.encode_masks(self._decode(group, name, others)) for name in group["coded"]}
                 groups.append(Group(tasks=others, coded=coded))
-        return Masks(self.shapes if groups else {}, groups)
+        return Masks({name: self.shapes[name] for group in groups for name in group["coded"]}, groups)
 
     def _decode(self, group: Group, name: str, tasks: list[int]) -> list[Tensor]:
         if not tasks:

@@ -108,7 +108,7 @@ class Store:
             if isinstance(node, Rounded):
                 rounding.unpack(node.packed, node.shape)
         for name, shape in self.masks.shapes.items():
-            if any(kept[name].form(self)[0] != shape for kept in self.tasks.values()):
+            if any(kept[name].form(self)[0] != shape for kept in self.tasks.values() if name in kept):
                 raise StateFileError(f"the masks of {name} have another shape than the weight")
             self.masks.union(name)
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
+from avalanche_ext.arguments import COUNT, checked
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.plugins.method import MethodPlugin
 from avalanche_ext.plugins.saving import PathLike
-from avalanche_ext.training.experiences import by_task
 from avalanche_ext.training.loop import Loop
 
 
@@ -37,8 +37,14 @@ class ContinualStrategy(Loop, SupervisedTemplate):
         **kwargs: Any,
     ) -> None:
         super().__init__(seed=seed, plugins=[method, *(plugins or ())], eval_mb_size=eval_mb_size, **kwargs)
+        for name in ("train_epochs", "train_mb_size", "eval_mb_size"):
+            setattr(self, name, checked(name, getattr(self, name), COUNT))
         self.method = method
         method._attach(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.method.__getstate__()  # A task that is trained is stored first.
+        return super().__getstate__()
 
     def predict(self, x: Nest, task: int | Sequence[int] | Tensor) -> Tensor:
         """The logits of a finished task, or of one per row. Safe from many threads, also while a task trains."""
@@ -81,7 +87,7 @@ class ContinualStrategy(Loop, SupervisedTemplate):
     def _experiences_to_train(self, experiences: list[Any]) -> Iterator[Any]:
         """Tasks that arrive together are learnt in turn. Finished ones among new ones count as replay."""
         for experience in experiences:
-            parts = by_task(experience)
+            parts = self.runner.by_task(experience)
             yield from [part for label, part in parts.items() if label not in self.method._finished] or parts.values()
 
 

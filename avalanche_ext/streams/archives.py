@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from avalanche_ext.errors import InputError
+from avalanche_ext.streams.checks import compare_classes, compare_scales
 from avalanche_ext.streams.tasks import Images, Task, normalised
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
@@ -52,12 +53,14 @@ def from_arrays(source: str, x_train: np.ndarray, y_train: np.ndarray, x_test: n
     labels = [_labels(source, "y_train", y_train, len(x_train)), _labels(source, "y_test", y_test, len(x_test))]
     if (labels[0].dtype.kind in "US") != (labels[1].dtype.kind in "US"):
         raise InputError(f"In {source}, one of y_train and y_test is text and the other numbers. Use one kind.")
+    compare_classes(source, *(np.unique(part).tolist() for part in labels))
     numbered = torch.from_numpy(np.unique(np.concatenate(labels), return_inverse=True)[1]).split(len(labels[0]))
     train, test = _images(source, "x_train", x_train), _images(source, "x_test", x_test)
     if train.shape[1:] != test.shape[1:]:
         raise InputError(
             f"In {source}, x_train is {x_train.shape} but x_test is {x_test.shape}. Give samples one shape."
         )
+    compare_scales(source, train, test)
     return normalised(Images(train, numbered[0]), Images(test, torch.cat(numbered[1:])))
 
 

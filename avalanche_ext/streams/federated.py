@@ -18,7 +18,7 @@ from avalanche_ext.streams.papers import cifar100_tasks
 from avalanche_ext.streams.sources import Data, data_folder, load, locate
 from avalanche_ext.streams.tasks import Images, Task, by_classes, first, make_benchmark, normalised, permuted
 
-LEAF = "Run preprocess.sh in data/{0} of github.com/TalwalkarLab/leaf, and copy its data folder there."
+LEAF = "Run `preprocess.sh -s niid -t sample` in data/{0} of github.com/TalwalkarLab/leaf, and copy its data there."
 DISSIMILAR_TASKS = 10
 DISSIMILAR_SAMPLES = 3000
 
@@ -107,6 +107,9 @@ def _leaf_tasks(root: Path, tasks: int, seed: int, decode: Callable[[Any], Tenso
             found = {user: Images(decode(samples["x"]), torch.tensor(samples["y"]).long()) for user, samples in wanted}
             if any(len(part.x) != len(part.y) for part in found.values()):
                 raise ValueError("a user has more images than labels, or fewer")
+            if missing := [user for user in chosen if user not in found]:
+                cause = f"The user {missing[0]} is in {root / 'test'} but not in {root / name}, as after `-t user`."
+                raise InputError(f"{cause} {LEAF.format(root.name)}")
             return [found[user] for user in chosen]
         except InputError:
             raise

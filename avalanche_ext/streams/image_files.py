@@ -16,6 +16,7 @@ from avalanche_ext.errors import InputError
 from avalanche_ext.training.batches import WholeBatchDataset
 
 MAX_DEPTH = 8
+NEARLY_WHITE = 240
 MAX_CACHE_BYTES = 512 * 2**20
 LEFT_BEHIND = {
     "thumbs.db",
@@ -71,9 +72,9 @@ def subfolders(folder: Path) -> dict[str, Path]:
     return found
 
 
-def class_files(folder: Path) -> dict[str, list[Path]]:
+def class_files(folder: Path, skip_empty: bool = False) -> dict[str, list[Path]]:
     """The images in each class folder. Every file's header is read, so that a bad one is named before training."""
-    classes = {name: list(_images_below(path, 0)) for name, path in subfolders(folder).items()}
+    classes = {name: list(images_below(path, skip_empty)) for name, path in subfolders(folder).items()}
     if not classes:
         raise InputError(f"{folder} has no class folders. Put each class's images in a folder of its own.")
     for name, files in classes.items():
@@ -82,13 +83,13 @@ def class_files(folder: Path) -> dict[str, list[Path]]:
     return classes
 
 
-def _images_below(folder: Path, depth: int) -> Iterator[Path]:
+def images_below(folder: Path, skip_empty: bool = False, depth: int = 0) -> Iterator[Path]:
     if depth > MAX_DEPTH:
         raise InputError(f"{folder} is over {MAX_DEPTH} folders deep in its class. Flatten it, or remove a link loop.")
     for path in entries(folder):
         if path.is_dir():
-            yield from _images_below(path, depth + 1)
-        else:
+            yield from images_below(path, skip_empty, depth + 1)
+        elif not skip_empty or path.stat().st_size:
             read_image(path, None)
             yield path
 
@@ -102,6 +103,8 @@ def read_image(path: Path, size: int | None) -> Tensor:
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path) as stored:
                 if size is None:
+                    if stored.mode in ("I", "F"):  # Only their pixels show whether they can be read.
+                        _as_rgb(stored)
                     return torch.empty(0)
                 image = _as_rgb(ImageOps.exif_transpose(stored)).resize((size, size), Image.Resampling.BILINEAR)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
@@ -115,10 +118,21 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ValueError("floating-point pixels have no known range")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values to 255.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        pixels = np.asarray(image)
+        if not 0 <= pixels.min() <= pixels.max() < 2**16:
+            raise ValueError("pixels below 0 or above 16 bits have no known range")
+        image = Image.fromarray((pixels / (257 if pixels.max() > 255 else 1)).round().astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = _on_a_ground(image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _on_a_ground(image: Image.Image) -> Image.Image:
+    """White, unless that would hide the drawing."""
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if np.asarray(on_white).min() < NEARLY_WHITE or not image.getchannel("A").getbbox():
+        return on_white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
 
 
 class DecodedImages:

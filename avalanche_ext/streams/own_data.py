@@ -11,6 +11,7 @@ from avalanche.benchmarks.scenarios import CLScenario
 from avalanche_ext.core.seeding import generator
 from avalanche_ext.errors import InputError, require
 from avalanche_ext.streams.archives import read_archive
+from avalanche_ext.streams.checks import compare_classes
 from avalanche_ext.streams.image_files import DecodedImages, ImageFiles, class_files, natural_key, subfolders
 from avalanche_ext.streams.sources import data_folder
 from avalanche_ext.streams.tasks import Task, by_classes, first, make_benchmark
@@ -66,6 +67,9 @@ def _split_files(folder: Path) -> dict[str, Files]:
         splits[split] = class_files(path)
     if missing := sorted({"train", "test"} - splits.keys()):
         raise InputError(f"{folder} has no {missing[0]} folder. Lay it out as {folder / missing[0]}/<class>/<images>.")
+    _classes(splits)  # A difference in letter case has a more exact message.
+    for split in splits.keys() - {"train"}:
+        compare_classes(folder, splits["train"], splits[split], split)
     return splits
 
 
@@ -92,7 +96,8 @@ def _classes(splits: Mapping[str, Files]) -> list[str]:
 
 
 def _task(splits: Mapping[str, Files], classes: Sequence[str], decoded: DecodedImages) -> Task:
-    return Task(**{split: ImageFiles(files, classes, decoded) for split, files in splits.items()})
+    parts = {split: ImageFiles(files, classes, decoded) for split, files in splits.items()}
+    return Task(parts["train"], parts["test"], parts.get("valid"))
 
 
 def _deal(classes: Sequence[Any], tasks: int | None, source: object) -> list[Sequence[Any]]:

@@ -14,11 +14,11 @@ from sklearn.datasets import load_digits
 from torchvision.transforms import Compose, RandomCrop, RandomHorizontalFlip
 
 from avalanche_ext.core.seeding import generator
-from avalanche_ext.errors import InputError
+from avalanche_ext.streams import published_folders
 from avalanche_ext.streams.archives import from_arrays
-from avalanche_ext.streams.image_files import DecodedImages, ImageFiles, class_files, subfolders
+from avalanche_ext.streams.image_files import DecodedImages, ImageFiles
 from avalanche_ext.streams.own_data import set_test_aside
-from avalanche_ext.streams.sources import Data, load, locate
+from avalanche_ext.streams.sources import Data, load
 from avalanche_ext.streams.tasks import Task, by_classes, first, make_benchmark, normalised_by_channel, permuted
 
 # The superclass of each of CIFAR-100's classes.
@@ -72,10 +72,7 @@ def five_datasets(data: Data = None, tasks: int | None = None, released: bool = 
         if name != "notmnist":
             whole = load(name, data)
             return Task(whole.train.resized(3, 32, released), whole.test.resized(3, 32, released))
-        hint = (
-            "Unpack notMNIST_small.tar.gz from yaroslavvb.com/upload/notMNIST there, and delete its two empty images."
-        )
-        files = set_test_aside(class_files(locate(data, "notMNIST_small", hint)), share=0.1)
+        files = set_test_aside(published_folders.not_mnist(data), share=0.1)
         return _file_tasks(files["train"], files["test"], [list(files["train"])], 32)[0]
 
     return make_benchmark([task(n) for n in first(["cifar10", "mnist", "svhn", "fashion-mnist", "notmnist"], tasks)])
@@ -83,8 +80,7 @@ def five_datasets(data: Data = None, tasks: int | None = None, released: bool = 
 
 def mini_imagenet(data: Data = None, tasks: int | None = None, seed: int = 0) -> CLScenario:
     """100 ImageNet classes at 84×84 in 20 tasks. Of each class's 600 images, 100 are for testing."""
-    hint = "Put its 100 ImageNet classes (image-net.org) there, as one folder of 600 images per class."
-    files = set_test_aside(class_files(locate(data, "mini-imagenet", hint)), share=1 / 6)
+    files = set_test_aside(published_folders.mini_imagenet(data), share=1 / 6)
     return make_benchmark(_file_tasks(files["train"], files["test"], _fives(list(files["train"]), tasks, seed), 84))
 
 
@@ -93,16 +89,7 @@ def tiny_imagenet(data: Data = None, tasks: int | None = None, seed: int = 0, re
 
     `released` trains on random crops and flips.
     """
-    root = locate(data, "tiny-imagenet-200", "Unpack cs231n.stanford.edu/tiny-imagenet-200.zip there.")
-    train: dict[str, list[Path]] = class_files(root / "train")
-    test: dict[str, list[Path]] = {name: [] for name in subfolders(root / "train")}
-    annotations = root / "val" / "val_annotations.txt"
-    try:
-        for line in filter(str.strip, annotations.read_text(encoding="utf-8-sig").splitlines()):
-            image, name, *_ = line.split()
-            test[name].append(root / "val" / "images" / image)
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"Cannot read {annotations} ({error!r}). Unpack tiny-imagenet-200.zip again.") from None
+    train, test = published_folders.tiny_imagenet(data)
     augment = Compose([RandomCrop(64, padding=4), RandomHorizontalFlip()]) if released else None
     parts = _file_tasks(train, test, _fives(list(train), tasks, seed), 64)
     return make_benchmark([part._replace(augment=augment) for part in parts])

@@ -5,15 +5,17 @@ import io
 import os
 import pickle
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from avalanche.benchmarks.datasets import default_dataset_location
 from torchvision import datasets
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.streams.archives import from_arrays, read_archive
+from avalanche_ext.streams.checks import compare_with_published
 from avalanche_ext.streams.tasks import Task
 
 Data = str | os.PathLike[str] | None
@@ -41,42 +43,69 @@ TORCHVISION: dict[str, Callable[..., Any]] = {
 }
 
 
+# Classes, and images in both splits.
+SIZES = {
+    "mnist": (10, 70_000),
+    "fashion-mnist": (10, 70_000),
+    "cifar10": (10, 60_000),
+    "cifar100": (100, 60_000),
+    "svhn": (10, 99_289),
+    "emnist": (47, 131_600),
+}
+_UNREADABLE = (RuntimeError, OSError, EOFError, ValueError, AssertionError, pickle.UnpicklingError)
+
+
 def data_folder(data: Data) -> Path:
     """Downloads go where Avalanche keeps its own."""
-    folder = Path.home() / ".avalanche" / "data" if data is None else Path(data).expanduser()
+    folder = default_dataset_location("") if data is None else Path(data).expanduser()
     if data is not None and not folder.exists():
         raise InputError(f"There is no file or folder {folder}. Check the path given as data.")
     return folder
 
 
-def locate(data: Data, name: str, how_to_get: str) -> Path:
-    """A data set that cannot be downloaded from here."""
-    path = data_folder(data) / name
-    if not path.exists():
-        raise InputError(f"{path} is missing. {how_to_get}")
-    return path
+def locate(data: Data, name: str, how_to_get: str, in_avalanche: str = "") -> Path:
+    """A data set that cannot be downloaded from here: in `data`, `data` itself, or where Avalanche puts it."""
+    folder = data_folder(data)
+    nearby = [folder / name, *sorted(folder.glob("*")), folder / in_avalanche / name, folder.resolve()]
+    for path in nearby:
+        if _letters(path.name) == _letters(name) and path.exists():
+            return path
+    raise InputError(f"{folder / name} is missing. {how_to_get}")
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def load(name: str, data: Data) -> Task:
     """`data` is an archive, or a folder with `<name>.npz` or torchvision's files. Without it, this downloads."""
     folder = data_folder(data)
-    for archive in (folder, folder / f"{name}.npz"):
-        if archive.is_file():
-            return read_archive(archive)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            train, test = (
-                partial(TORCHVISION[name], str(folder))(train=t, download=data is None) for t in (True, False)
-            )
-    except (RuntimeError, OSError, EOFError, ValueError, AssertionError, pickle.UnpicklingError) as error:
-        cause = " ".join(str(error).split())[:160]
-        if data is None:
-            raise InputError(
-                f"Could not download {name} ({cause}). Check the connection, or pass --data with a folder that "
-                f"holds {name}.npz or torchvision's files."
-            ) from None
+    archive = next((path for path in (folder, folder / f"{name}.npz") if path.is_file()), None)
+    whole = read_archive(archive) if archive else _from_torchvision(name, folder, download=data is None)
+    classes, images = SIZES[name]
+    sizes = torch.cat([whole.train.y, whole.test.y]).bincount().tolist()
+    # Permutations make a sound stream of any archive.
+    compare_with_published(name, archive or folder, sizes, len(sizes) if name == "mnist" else classes, images)
+    return whole
+
+
+def _from_torchvision(name: str, folder: Path, download: bool) -> Task:
+    """Avalanche gives each set a folder of its own."""
+    causes, own = [], folder / _letters(name)
+    for root, fetch in [(folder, False), *[(own, download)] * (download or own.is_dir())]:
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                parts = [TORCHVISION[name](str(root), train=train, download=fetch) for train in (True, False)]
+        except _UNREADABLE as error:
+            causes.append(" ".join(str(error).split())[:160])
+        else:
+            return from_arrays(name, *(np.asarray(array) for part in parts for array in (part.data, part.targets)))
+    if download:
         raise InputError(
-            f"{folder} holds no whole copy of {name} ({cause}). Put {name}.npz or torchvision's files there, or "
-            "leave out --data to download it."
-        ) from None
-    return from_arrays(name, *(np.asarray(array) for part in (train, test) for array in (part.data, part.targets)))
+            f"Could not download {name} ({causes[-1]}). Check the connection, or pass --data with a folder that "
+            f"holds {name}.npz or torchvision's files."
+        )
+    raise InputError(
+        f"{folder} holds no whole copy of {name} ({causes[-1]}). Put {name}.npz or torchvision's files there, or "
+        "leave out --data to download it."
+    )

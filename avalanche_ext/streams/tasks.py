@@ -103,7 +103,7 @@ def make_benchmark(tasks: Sequence[Task], task_labels: bool = True) -> CLScenari
     benchmark = benchmark_from_datasets(**datasets)
     for name, parts in streams.items():
         for experience, part, label in zip(benchmark.streams[name], parts, labels, strict=True):
-            experience.task_label, experience.task_labels = label, [label]
+            experience.task_label, experience.task_labels, experience.benchmark = label, [label], benchmark
             experience.classes_in_this_experience = part.y.unique().tolist()
     benchmark.parts = list(tasks)
     return benchmark

@@ -24,17 +24,29 @@ def is_label_column(column: object) -> bool:
     return isinstance(column, Tensor) and column.dim() == 1 and not column.is_floating_point()
 
 
-def sample_labels(experience: Any) -> Tensor:
-    """Each sample's task label. Avalanche's convention for "none" is 0."""
+def labels_in_samples(experience: Any, expect_mixed: bool) -> Tensor | None:
+    """The task labels that samples end with, if they do.
+
+    Without Avalanche's attribute for them, a last column of whole numbers that varies is more likely an index or a
+    length. It counts as labels only if the experience names them, or if the caller expects tasks to be mixed.
+    """
     dataset = experience.dataset
     if not len(dataset):
         raise InputError(f"Experience {experience.logging().current_experience} is empty. Leave it out of the stream.")
     if hasattr(dataset, "targets_task_labels"):
         return attribute_values(dataset.targets_task_labels)
     first = dataset.collate_fn([dataset[0]])
-    if len(first) > 2 and is_label_column(first[-1]):
-        return _column(dataset, -1)
-    return torch.full((len(dataset),), int(next(iter(getattr(experience, "task_labels", [0])))))
+    if len(first) < 3 or not is_label_column(first[-1]):
+        return None
+    column = _column(dataset, -1)
+    present, named = set(column.tolist()), set(getattr(experience, "task_labels", ()))
+    return column if (present == named if named else len(present) == 1 or expect_mixed) else None
+
+
+def sample_labels(experience: Any, expect_mixed: bool = False) -> Tensor:
+    """Each sample's task label. Avalanche's convention for "none" is 0."""
+    labels, named = labels_in_samples(experience, expect_mixed), getattr(experience, "task_labels", [0])
+    return torch.full((len(experience.dataset),), int(next(iter(named)))) if labels is None else labels
 
 
 def task_labels(experience: Any) -> list[int]:
@@ -47,9 +59,9 @@ def classes(experience: Any) -> list[int]:
     return targets.unique().tolist()
 
 
-def by_task(experience: Any) -> dict[int, Any]:
+def by_task(experience: Any, expect_mixed: bool = False) -> dict[int, Any]:
     """The experience itself if it has one task label, else one experience per label."""
-    labels = sample_labels(experience)
+    labels = sample_labels(experience, expect_mixed)
     present = labels.unique().tolist()
     if len(present) == 1:
         return {present[0]: experience}
@@ -69,6 +81,7 @@ def part_of(experience: Any, chosen: Tensor, label: int) -> DatasetExperience:
     subset = experience.dataset.subset(chosen.nonzero().flatten().tolist())
     part = DatasetExperience(dataset=subset, current_experience=whole.current_experience)
     part.origin_stream, part.task_label, part.task_labels = whole.origin_stream, label, [label]
+    part.benchmark = getattr(experience, "benchmark", None)
     return part
 
 

@@ -1,7 +1,5 @@
 """The training and evaluation loop that our strategies and the baselines share."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +14,7 @@ from avalanche_ext.inspection.heads import TaskDescription, grow
 from avalanche_ext.inspection.nests import Nest, tensors_in, to_device
 from avalanche_ext.inspection.structure import Structure
 from avalanche_ext.training.batches import make_loader
-from avalanche_ext.training.experiences import as_list, by_task, classes, task_labels
+from avalanche_ext.training.experiences import as_list, classes
 from avalanche_ext.training.runner import ModelRunner, require_finite
 
 if TYPE_CHECKING:
@@ -51,48 +49,36 @@ class Loop(Template):
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         experiences = as_list(experiences)
-        with private_randomness(self.device), self._autocast_forward_only():
+        with private_randomness(self.device), self.runner.autocast_in_passes_only():
             streams = [experiences] if eval_streams is None else list(eval_streams)
             return super().train(self._experiences_to_train(experiences), streams, **kwargs)
 
     def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
         # Avalanche clears the batch and the loss, which plugins still read after a periodic evaluation.
         kept = {key: getattr(self, key) for key in ("mbatch", "mb_output", "loss")}
-        state, task = self._save_train_state(), self.runner.default_task
+        state = self._save_train_state()
         try:
-            with private_randomness(self.device, self.seed, "evaluation"):
+            with private_randomness(self.device, self.seed, "evaluation"), self.runner.keeping_place():
                 return super().eval(exp_list, **kwargs)
         except BaseException:
             self._undo_growth()
             self._load_train_state(state)
             raise
         finally:
-            self.runner.default_task = task
             for key, value in kept.items():
                 setattr(self, key, value)
 
     def _experiences_to_train(self, experiences: list[Any]) -> Any:
         return experiences
 
-    @contextmanager
-    def _autocast_forward_only(self) -> Iterator[None]:
-        """A user's autocast around `train` must not lower projections, nor serve stale casts of stepped weights."""
-        kind = self.device.type
-        self.runner.autocast_dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        try:
-            with torch.autocast(kind, enabled=False):
-                yield
-        finally:
-            self.runner.autocast_dtype = None
-
     def _before_training_exp(self, **kwargs: Any) -> None:
         self._stop_training = False  # Left set by a stop in the last epoch, it would skip this experience.
-        self.runner.default_task = task_labels(self.experience)[0]
+        self.runner.enter(self.experience, self.train_mb_size)
         seed_globals(self.device, self.seed, "experience", self.clock.train_exp_counter)
         super()._before_training_exp(**kwargs)
 
     def _before_eval_exp(self, **kwargs: Any) -> None:
-        self.runner.default_task = task_labels(self.experience)[0]
+        self.runner.enter(self.experience, self.train_mb_size)
         super()._before_eval_exp(**kwargs)
 
     def _after_eval_exp(self, **kwargs: Any) -> None:
@@ -105,7 +91,7 @@ class Loop(Template):
             self._before_growth = None
 
     def model_adaptation(self, model: Any = None) -> torch.nn.Module:
-        for label, part in by_task(self.experience).items() if self.runner.heads.grows else ():
+        for label, part in self.runner.by_task(self.experience).items() if self.runner.heads.grows else ():
             if self.is_training:
                 self._adapted.add(label)
             elif label in self._adapted:

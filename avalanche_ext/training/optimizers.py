@@ -4,6 +4,7 @@ Avalanche adds every parameter to the optimizer, also those that the user left o
 lets momentum carry over to the next experience.
 """
 
+import warnings
 from collections.abc import Callable, Mapping
 from os.path import commonprefix
 
@@ -23,8 +24,17 @@ class ParameterGroups:
         """Start the optimizer afresh on `parameters`, and return the names that it will train."""
         present = {id(p): index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self._groups.update({name: present[id(p)] for name, p in parameters.items() if id(p) in present})
-        groups = {name: self._group(name) for name in parameters}
         of_model = {id(p) for p in (*self._installed, *parameters.values())}
+        if all(group is None for group in self._groups.values()):  # It was built on another model, as Avalanche allows.
+            self._groups, of_model = dict.fromkeys(parameters, 0), of_model | present.keys()
+        groups = {name: self._group(name) for name in parameters}
+        left_out = [name for name, p in parameters.items() if groups[name] is None and p.requires_grad]
+        if left_out and present.keys() - of_model:
+            warnings.warn(
+                f"The optimizer lacks {', '.join(left_out[:5])}, and holds parameters that the model lacks. If a layer "
+                "was replaced, build the optimizer afterwards: as it is, that layer does not learn.",
+                stacklevel=2,
+            )
         for index, group in enumerate(optimizer.param_groups):
             others = [p for p in group["params"] if id(p) not in of_model]
             names = [name for name in parameters if groups[name] == index]

@@ -1,6 +1,7 @@
 """Runs a strategy's model on one task's rows of a batch."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor, nn
 from avalanche_ext.errors import DivergedError
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.heads import Heads, widen
-from avalanche_ext.inspection.nests import Nest, row_count
+from avalanche_ext.inspection.nests import Nest, map_tensors, row_count
 from avalanche_ext.inspection.tensors import fixed_statistics
-from avalanche_ext.training.experiences import is_label_column
+from avalanche_ext.training.experiences import by_task, is_label_column, labels_in_samples
 from avalanche_ext.training.host import Batch
 
 
@@ -20,10 +21,42 @@ class ModelRunner:
         self.heads, self.call, self.device = Heads(model), ModelCall(model), device
         self.autocast_dtype: torch.dtype | None = None
         self.default_task = 0  # of a batch without labels
+        self.has_seen_labels = False
+        self._last_column_is_label, self._single_rows_learn = True, False
         self._known: tuple[object, list[int]] = (None, [])
 
+    def by_task(self, experience: Any) -> dict[int, Any]:
+        return by_task(experience, self.call.is_multi_task or self.has_seen_labels)
+
+    def enter(self, experience: Any, batch_size: int) -> None:
+        """The batches that follow come from this experience."""
+        mixed = self.call.is_multi_task or self.has_seen_labels
+        self.default_task = next(iter(self.by_task(experience)))
+        self._last_column_is_label = labels_in_samples(experience, mixed) is not None
+        self._single_rows_learn = 1 in (batch_size, len(experience.dataset))
+
+    @contextmanager
+    def keeping_place(self) -> Iterator[None]:
+        """For an evaluation in the middle of training."""
+        place = self.default_task, self._last_column_is_label, self._single_rows_learn
+        try:
+            yield
+        finally:
+            self.default_task, self._last_column_is_label, self._single_rows_learn = place
+
+    @contextmanager
+    def autocast_in_passes_only(self) -> Iterator[None]:
+        """A user's autocast around `train` must not lower projections, nor serve stale casts of stepped weights."""
+        kind, before = self.device.type, self.autocast_dtype
+        self.autocast_dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else before
+        try:
+            with torch.autocast(kind, enabled=False):
+                yield
+        finally:
+            self.autocast_dtype = before
+
     def has_labels(self, batch: Batch) -> bool:
-        return len(batch) > 2 and is_label_column(batch[-1])
+        return self._last_column_is_label and len(batch) > 2 and is_label_column(batch[-1])
 
     def tasks_of(self, batch: Batch) -> list[int]:
         if self._known[0] is batch[-1]:
@@ -44,8 +77,12 @@ class ModelRunner:
         is_single = row_count(x) == 1
         if self.autocast_dtype is None and not is_single:
             return self.call(model, x, task)
-        with self.autocast(), fixed_statistics(model) if is_single else nullcontext():
-            return self.call(model, x, task)
+        with self.autocast(), fixed_statistics(model) if is_single else nullcontext() as has_statistics:
+            outputs = self.call(model, x, task)
+        if has_statistics and not self._single_rows_learn:
+            # Unnormalised, a stray last row's gradient is far larger than any batch's, and can undo an epoch.
+            return map_tensors(outputs, lambda part: part.detach() + 0 * part if part.requires_grad else part)
+        return outputs
 
     def covering(self, outputs: Nest, y: Nest) -> Nest:
         """With a logit for each class of `y`. A test set may hold a class that a growing head never saw."""
