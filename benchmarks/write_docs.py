@@ -8,13 +8,11 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 from statistics import fmean
 
-import orderings
-import targets
-
+from avalanche_ext import arguments
 from avalanche_ext.experiments import figures, tables
 from avalanche_ext.experiments.config_files import read_config
 from avalanche_ext.experiments.results import read_results
@@ -25,6 +23,7 @@ RESULTS = ROOT / "benchmarks" / "results"
 BLOCK = re.compile(r"(<!-- (table|short): (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 SHORT = ("acc", "bwt", "train_seconds", "inference_bytes")
 REPRODUCES_WITHIN = 0.5
+UNRECORDED = "61b0f07 or earlier"  # Older result files name no commit.
 PICTURES = {"femnist10": "accuracy_against_cost", "mixed": "similar_tasks"}
 
 
@@ -40,6 +39,16 @@ def provenance(command: str, seeds: list[int], hardware: str) -> str:
     return f"\n`{command}`\n\nSeeds {', '.join(map(str, seeds))}. {hardware}.\n"
 
 
+def commits(groups: list[tables.Group]) -> str:
+    by_commit: dict[str, dict[str, None]] = {}
+    for group in groups:
+        for run in group.runs.values():
+            by_commit.setdefault(run.get("commit") or UNRECORDED, {})[f"`{group.strategy}`"] = None
+    if len(by_commit) == 1:
+        return f"Commit {next(iter(by_commit))}"
+    return ". ".join(f"Commit {commit}: {', '.join(names)}" for commit, names in by_commit.items())
+
+
 def comparison(name: str, short: bool) -> str:
     groups = groups_of(name)
     if short:
@@ -49,7 +58,7 @@ def comparison(name: str, short: bool) -> str:
     keys = [key for key in tables.COLUMNS if any(group.values(key) for group in groups)]
     table = tables.markdown(tables.rows(groups, "one" if paired else None, keys))
     machines = dict.fromkeys(machine for run in content["runs"] for machine in run["hardware"].split("; "))
-    return table + provenance(content["command"], content["config"]["seeds"], "; ".join(machines))
+    return table + provenance(content["command"], content["config"]["seeds"], f"{'; '.join(machines)}. {commits(groups)}")
 
 
 def measurement(name: str) -> str:
@@ -59,59 +68,56 @@ def measurement(name: str) -> str:
     return table + provenance(content["command"], content["seeds"], content["hardware"])
 
 
-def published_and_ours() -> Iterator[tuple[str, str, dict[str, float], targets.Groups]]:
-    """Each protocol and stream that has published figures, with them and with whatever we ran there."""
-    ran = [group for path in sorted(RESULTS.glob("*/results.json")) for group in groups_of(path.parent.name)]
-    for protocol, streams in read_config(ROOT / "benchmarks" / "published.yaml").items():
-        for stream, figures_by_method in streams.items():
-            ours = {group.strategy: group for group in ran if (group.protocol, group.benchmark) == (protocol, stream)}
-            yield protocol, stream, figures_by_method, ours
-
-
 def reproduction() -> str:
-    rows = [["Stream", "Method", "Protocol", "Published", "Ours", "Seeds", "Verdict"]]
-    commands = ["Command"]
-    for protocol, stream, methods, groups in published_and_ours():
-        for method, published in methods.items():
-            values = groups[method].values("acc") if method in groups else []
-            close = values and 100 * fmean(values) >= published - REPRODUCES_WITHIN
-            verdict = "reproduces" if close else "falls short" if values else "not run"
-            ours = tables.mean_and_deviation(values, 100, 2)
-            precision = groups[method].runs[0]["settings"]["precision"] if values else "float32"
-            shown, flag = ("", "") if precision == "float32" else (f", {precision}", f" --precision {precision}")
-            rows.append([stream, method, protocol + shown, f"{published:.2f}", ours, str(len(values)), verdict])
-            command = f"avalanche-ext compare --benchmark {stream} --protocol {protocol} --strategies {method}{flag}"
-            commands.append(f"`{command}`")
-    commands.insert(1, "---")
-    return "".join(
-        f"{line} {cell} |\n" for line, cell in zip(tables.markdown(rows).splitlines(), commands, strict=True)
-    )
+    ran = [group for path in sorted(RESULTS.glob("*/results.json")) for group in groups_of(path.parent.name)]
+    by_experiment = {(group.protocol, group.benchmark, group.strategy): group for group in ran}
+    rows = [["Stream", "Method", "Protocol", "Published", "Ours", "Seeds", "Verdict", "Remark"]]
+    for protocol, streams in read_config(ROOT / "benchmarks" / "published.yaml").items():
+        for stream, methods in streams.items():
+            remark = methods.pop("remark", "")
+            for method, published in methods.items():
+                group = by_experiment.get((protocol, stream, method))
+                values = group.values("acc") if group else []
+                close = values and 100 * fmean(values) >= published - REPRODUCES_WITHIN
+                verdict = "reproduces" if close else "falls short" if values else "not run"
+                ours = tables.mean_and_deviation(values, 100, 2)
+                rows.append([stream, method, protocol, f"{published:.2f}", ours, str(len(values)), verdict, remark])
+    return tables.markdown(rows)
 
 
-def by_strategy(name: str) -> targets.Groups:
-    return {group.strategy: group for group in groups_of(name)}
+def mixed_by_kind() -> str:
+    """A separate network passes 85% on permuted MNIST, and on no FEMNIST shard."""
+    groups = {group.strategy: group for group in groups_of("mixed")}
+
+    def means(strategy: str, permuted: bool) -> list[float]:
+        return [
+            fmean(
+                value
+                for value, separate in zip(run["accuracy_matrix"][-1], last_of_one[seed], strict=True)
+                if (separate > 0.85) == permuted
+            )
+            for seed, run in groups[strategy].finished.items()
+        ]
+
+    last_of_one = {seed: run["accuracy_matrix"][-1] for seed, run in groups["one"].finished.items()}
+    rows = [[name, *(tables.mean_and_deviation(means(name, kind), 100, 2) for kind in (False, True))] for name in groups]
+    return tables.markdown([["Strategy", "ACC % on FEMNIST tasks", "ACC % on permuted MNIST tasks"], *rows])
 
 
-def quick_targets() -> str:
-    checks = {stream: targets.checks(stream, by_strategy(name)) for stream, name in targets.FOLDERS.items()}
-    return targets.table(["Stream", "stil+"], checks)
+def argument_table() -> str:
+    methods = ("STIL", "OSN", "STILPlus", "OSNPlus", "GPM", "WSN", "ONE")
+    takers: dict[tuple[str, str, str], list[str]] = {}
+    for method in methods:
+        for declared in fields(getattr(arguments, f"{method}Arguments")):
+            takers.setdefault((declared.name, repr(declared.default), declared.metadata["meaning"]), []).append(method)
+    rows = [
+        f"| `{name}` | {'all' if len(of) == len(methods) else ', '.join(of)} | `{default}` | {meaning} |\n"
+        for (name, default, meaning), of in sorted(takers.items())
+    ]
+    return "| Argument | Of | Default | Meaning |\n| --- | --- | --- | --- |\n" + "".join(rows)
 
 
-def paper_targets() -> str:
-    checks = {
-        f"{stream}, {protocol}": targets.paper_checks(protocol, groups, published)
-        for protocol, stream, published, groups in published_and_ours()
-    }
-    return targets.table(["Experiment", "Check"], checks)
-
-
-DERIVED = {
-    "reproduction": reproduction,
-    "targets": quick_targets,
-    "paper-targets": paper_targets,
-    "orderings": lambda: orderings.table(by_strategy),
-    "mixed-by-kind": lambda: targets.mixed_by_kind(by_strategy("mixed")),
-}
+DERIVED = {"reproduction": reproduction, "mixed-by-kind": mixed_by_kind, "arguments": argument_table}
 
 
 def filled(text: str) -> str:

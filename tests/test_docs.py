@@ -30,7 +30,11 @@ def blocks(page, language):
 def test_tables_match_the_result_files_and_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     assert text == write_docs.filled(text), "Run: python benchmarks/write_docs.py"
-    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / link if link else page
+        assert target.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
 
 
 @pytest.mark.parametrize("page", [p for p in write_docs.pages() if blocks(p, "python")], ids=lambda page: page.name)

@@ -86,7 +86,7 @@ def _reading_the_latest(unprotected):
 
 
 PROTECTIONS = {
-    "own biases": (STILPlus, *_reading_the_latest(lambda name: name.endswith("0.bias"))),
+    "own biases": (STILPlus, *_reading_the_latest(lambda name: name.endswith("6.bias"))),
     "own statistics": (OSNPlus, *_reading_the_latest(lambda name: "running_" in name)),
     "own norm gains": (WSN, *_reading_the_latest(lambda name: name.endswith("3.weight"))),
     "own changes": (STILPlus, *_reading_the_latest(lambda name: name.endswith("0.weight"))),
@@ -160,6 +160,7 @@ def test_real_architectures(kind, name):
 def test_approximate_methods_forget_only_through_their_projected_steps(kind, body, optimizer):
     features, shape = BODIES[body]()
     closed = {"shared_fraction": 0} if kind.__name__ == "OSN" else {"energy": 1.0}
+    closed |= {"refresh_statistics": False} if kind.__name__ == "STIL" else {}
     experiences = blob_stream((0, 1), shape=shape, samples=24)
     strategy = build(kind, Headed(features, 16), OPTIMIZERS[optimizer], **closed)
     x, _ = data_of(experiences[0])
