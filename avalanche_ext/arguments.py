@@ -92,23 +92,23 @@ class GPMArguments(Common):
     basis_samples: int = argument(1000, COUNT, _BASIS_SAMPLES)
 
 
+_KEPT = _whole(f"0 or at least {MIN_KEPT_SAMPLES}", lambda value: value == 0 or value >= MIN_KEPT_SAMPLES)
+_THRESHOLD = _or_none(_number("a number", lambda value: not math.isnan(value)))
+
+
 @dataclass(kw_only=True, eq=False)
-class Detection(Common):
+class STILArguments(GPMArguments):
     kept_samples: int = argument(
         300,
-        _whole(f"0 or at least {MIN_KEPT_SAMPLES}", lambda value: value == 0 or value >= MIN_KEPT_SAMPLES),
+        _KEPT,
         "How many inputs of each task are kept to find similar tasks by, fewer past 16 MiB. With 0, the latest tasks "
         "count as the nearest.",
     )
     similarity_threshold: float | None = argument(
         None,
-        _or_none(_number("a number", lambda value: not math.isnan(value))),
+        _THRESHOLD,
         "The distance under which two tasks are similar (θ). By default 0.1, or 0.75 for the printed rule.",
     )
-
-
-@dataclass(kw_only=True, eq=False)
-class STILArguments(Detection, GPMArguments):
     top_k: int = argument(
         2,
         INDEX,
@@ -181,15 +181,24 @@ class OwnChanges(Common):
 
 
 @dataclass(kw_only=True, eq=False)
-class STILPlusArguments(Detection, OwnChanges):
+class STILPlusArguments(OwnChanges):
     backward_transfer: bool = argument(
         False,
         FLAG,
-        "Let earlier tasks adopt later weights where held-out samples show a gain. This changes their logits, and "
-        "keeps those samples with their labels.",
+        "Let earlier tasks adopt a related later task's weights where they gain by it. This changes their logits, and "
+        "keeps labelled samples.",
+    )
+    kept_samples: int = argument(
+        300, _KEPT, "With backward transfer, how many samples of each task are kept to rehearse, fewer past 16 MiB."
     )
     blend: bool = argument(
-        True, FLAG, "With backward transfer, keep only as much of a task's change as its held-out samples support."
+        True,
+        FLAG,
+        "Keep what related tasks knew while a task trains: by imitating its parent or, with backward transfer, by "
+        "rehearsing their samples.",
+    )
+    similarity_threshold: float | None = argument(
+        None, _THRESHOLD, "Has no effect, since STILPlus finds related tasks by their predictions."
     )
 
 

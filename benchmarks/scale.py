@@ -30,9 +30,7 @@ def strategy_for(name: str, width: float = 1, **options: Any) -> Any:
 
 
 def over_100_tasks(name: str) -> list[dict[str, Any]]:
-    # The detector compares each new task with every earlier one, which 300 samples would make the whole cost.
-    options = {"kept_samples": 40, "similarity_threshold": 1} if name == "STILPlus" else {}
-    strategy, x, rows, steps = strategy_for(name, **options), torch.randn(64, 784), [], []
+    strategy, x, rows, steps = strategy_for(name), torch.randn(64, 784), [], []
     timer = timer_of(strategy)
     for task, experience in enumerate(related_tasks(100, 640)):
         whole = seconds(partial(strategy.train, experience))

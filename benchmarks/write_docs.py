@@ -58,7 +58,9 @@ def comparison(name: str, short: bool) -> str:
     keys = [key for key in tables.COLUMNS if any(group.values(key) for group in groups)]
     table = tables.markdown(tables.rows(groups, "one" if paired else None, keys))
     machines = dict.fromkeys(machine for run in content["runs"] for machine in run["hardware"].split("; "))
-    return table + provenance(content["command"], content["config"]["seeds"], f"{'; '.join(machines)}. {commits(groups)}")
+    return table + provenance(
+        content["command"], content["config"]["seeds"], f"{'; '.join(machines)}. {commits(groups)}"
+    )
 
 
 def measurement(name: str) -> str:
@@ -100,7 +102,9 @@ def mixed_by_kind() -> str:
         ]
 
     last_of_one = {seed: run["accuracy_matrix"][-1] for seed, run in groups["one"].finished.items()}
-    rows = [[name, *(tables.mean_and_deviation(means(name, kind), 100, 2) for kind in (False, True))] for name in groups]
+    rows = [
+        [name, *(tables.mean_and_deviation(means(name, kind), 100, 2) for kind in (False, True))] for name in groups
+    ]
     return tables.markdown([["Strategy", "ACC % on FEMNIST tasks", "ACC % on permuted MNIST tasks"], *rows])
 
 

@@ -9,7 +9,6 @@ from avalanche_ext import GPM, ONE, OSN, STIL, WSN, OSNPlus, STILPlus
 from avalanche_ext.errors import InputError
 from avalanche_ext.parts import Part, rounded_changes
 from avalanche_ext.parts.bases import Bases
-from avalanche_ext.plugins import ending
 from avalanche_ext.store import cache
 from avalanche_ext.streams import permuted_digits
 from tests.architectures import OPTIMIZERS
@@ -55,9 +54,8 @@ def test_a_task_moves_weights_only_outside_the_bases(kind, options, optimizer):
     assert (bases["body.0.weight"][1][0].T @ basis).norm() < 1e-5
 
 
-@pytest.mark.parametrize("kind", [STIL, STILPlus])
-def test_the_detector_finds_the_tasks_of_a_family(kind):
-    strategy = trained(kind, families(1, 2, 1, 2, 1)[:-1])
+def test_the_detector_finds_the_tasks_of_a_family():
+    strategy = trained(STIL, families(1, 2, 1, 2, 1)[:-1])
     found = [strategy.similar_tasks(task)["body.0"] for task in range(5)]
     assert found == [[], [], [0], [1], [0, 2]]
     assert list(strategy.similar_tasks(4)) == ["body.0", "body.4"]
@@ -231,31 +229,6 @@ def test_a_task_starts_from_its_own_family_and_a_stranger_starts_afresh(kind):
     assert parents == [None] * 3
 
 
-def test_backward_transfer_helps_the_similar_task_and_touches_no_other():
-    *experiences, test = families(1, 2, 1, 1, 1, samples=200, shape=(100,), classes=12, noise=2.5)
-    strategy = trained(
-        STILPlus, experiences[:2], wide_model(), backward_transfer=True, train_epochs=8, similarity_threshold=0.05
-    )
-    x, before, stranger = data_of(test)[0], accuracy(strategy, test, 0), strategy.predict(data_of(test)[0], 1)
-    strategy.train(experiences[2:])
-    assert accuracy(strategy, test, 0) > before + 0.03
-    assert torch.equal(strategy.predict(x, 1), stranger)
-    plain = trained(STILPlus, experiences, wide_model(), train_epochs=1)
-    assert (
-        strategy.training_bytes() - strategy.inference_bytes()
-        > plain.training_bytes() - plain.inference_bytes() - 5 * 20 * 400
-    )
-
-
-def test_backward_transfer_refuses_weights_that_are_worse():
-    first, second, test = families(1, 1)
-    x, y = data_of(second)
-    strategy = trained(STILPlus, [first], backward_transfer=True)
-    strategy.train(stream(dataset(x, (y + 1) % 3, 1)))
-    assert strategy.similar_tasks(1)["body.0"] == [0]
-    assert accuracy(strategy, test, 0) > 0.95
-
-
 @pytest.mark.parametrize("budget", [1000, 1600])
 @pytest.mark.parametrize("kind", [STILPlus, OSNPlus])
 def test_no_task_adds_more_than_its_bytes(kind, budget):
@@ -312,24 +285,7 @@ def test_bad_arguments_are_named(kind, argument):
         build(kind, **argument)
 
 
-def transferring(**options):
-    defaults = {"backward_transfer": True, "train_epochs": 8, "similarity_threshold": 0.05}
-    return build(STILPlus, wide_model(), **defaults | options)
-
-
 RELATED = {"samples": 200, "shape": (100,), "classes": 12, "noise": 2.5}
-
-
-def test_blending_keeps_a_task_nearer_to_its_parent():
-    def distance(blend):
-        strategy = transferring(blend=blend, optimizer=lambda p: torch.optim.Adam(p, 0.03))
-        weights = []
-        for experience in families(1, 1, **RELATED)[:-1]:
-            strategy.train(experience)
-            weights.append(strategy.model.body[0].weight.detach().clone())
-        return float((weights[1] - weights[0]).norm())
-
-    assert distance(blend=True) < 0.9 * distance(blend=False)
 
 
 @pytest.mark.parametrize("kind", [STILPlus, OSNPlus])
@@ -341,20 +297,3 @@ def test_without_forward_transfer_a_task_owes_nothing_to_earlier_ones(kind):
 
     assert same_predictions(last_task(1, False), last_task(2, False), [1], (100,))
     assert not same_predictions(last_task(1, True), last_task(2, True), [1], (100,))
-
-
-def test_backward_transfer_is_saved_loaded_and_undone(tmp_path, monkeypatch):
-    *early, last, test = families(1, 1, 1, **RELATED)
-    strategy, resumed, x = transferring(), transferring(), data_of(test)[0]
-    strategy.train(early)
-    strategy.save(tmp_path / "state")
-    resumed.load(tmp_path / "state")
-    before = strategy.predict(x, 0), strategy.training_bytes()
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(ending, "warn_if_dead", lambda _: 1 / 0)  # just after the old tasks have adopted
-        strategy.train(last)
-    assert torch.equal(strategy.predict(x, 0), before[0]) and strategy.training_bytes() == before[1]
-    for each in (strategy, resumed):
-        each.train(last)
-    assert not torch.equal(strategy.predict(x, 0), before[0])
-    assert same_predictions(strategy, resumed, range(3), (100,))

@@ -96,7 +96,7 @@ def test_an_inference_file_is_small_holds_no_sample_and_does_not_train_on(kind, 
     strategy.save(tmp_path / "whole")
     strategy.save(small := tmp_path / "small", inference_only=True)
     assert small.stat().st_size < 1.2 * strategy.inference_bytes()
-    assert (holds(tmp_path / "whole", sample), holds(small, sample)) == (kind in (STIL, STILPlus), False)
+    assert (holds(tmp_path / "whole", sample), holds(small, sample)) == (kind is STIL, False)
     loaded = build(kind, model())
     loaded.load(small)
     assert same_predictions(strategy, loaded, range(4), (100,))

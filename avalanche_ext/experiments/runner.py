@@ -24,7 +24,7 @@ from avalanche_ext.experiments.provenance import commit, hardware
 from avalanche_ext.experiments.results import Record, failed_record, new_record
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.files import replacing, write_text
-from avalanche_ext.parts.detector import SimilarTasks
+from avalanche_ext.parts.findings import Findings
 from avalanche_ext.plugins.detecting import DetectingPlugin
 from avalanche_ext.plugins.masking import WSNPlugin
 from avalanche_ext.strategies.base import ContinualStrategy
@@ -188,6 +188,6 @@ def _measures(strategy: Any) -> dict[str, Any]:
     if isinstance(strategy.method, WSNPlugin) and measures["fullness"]:
         measures["cap"] = strategy.method.capacity()
     if isinstance(strategy.method, DetectingPlugin):
-        found = strategy.method._parts.find(SimilarTasks).state["similar"]
+        found = strategy.method._parts.find(Findings).state["similar"]
         measures["similar_tasks"] = {str(task): layers for task, layers in found.items()}
     return measures

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.inspection.copies import with_values, without_values
+from avalanche_ext.inspection.nests import row_count
 from avalanche_ext.inspection.structure import Structure
 from avalanche_ext.inspection.tensors import NamedTensors
 
@@ -146,3 +147,9 @@ def merge(parts: Sequence[Any], rows: Sequence[Tensor]) -> Any:
         width = max(part.shape[1] for part in parts)
         parts = [widen(part, width) for part in parts]
     return torch.cat(list(parts))[torch.cat(list(rows)).argsort()]
+
+
+def joined(parts: Sequence[Any], sizes: Sequence[int] | None = None) -> Any:
+    """One after another. Outputs may hold a loss, so they come with the `sizes` of their batches."""
+    sizes = sizes or list(map(row_count, parts))
+    return merge(parts, torch.arange(sum(sizes)).split(list(sizes)))

@@ -1,17 +1,19 @@
 """STIL's validation samples and its layer-wise detector of similar tasks (Algorithm 1)."""
 
+from avalanche_ext.core import palette
 from avalanche_ext.core.similarity import calibrated_distance, printed_rule, wasserstein
 from avalanche_ext.core.tree import Values
+from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
+from avalanche_ext.parts.findings import ByLayer, Findings
 from avalanche_ext.parts.part import Part
 from avalanche_ext.parts.task import CurrentTask
 
 THRESHOLDS = {"calibrated": 0.1, "printed": 0.75}
-ByLayer = dict[str, list[int]]
 
 
-class SimilarTasks(Part):
+class SimilarTasks(Findings):
     """Keeps `state["samples"][task]`, inputs only, and what it found in `state["similar"][task][layer]`."""
 
     def __init__(
@@ -32,7 +34,7 @@ class SimilarTasks(Part):
         self.similar = {layer: [] for layer in hidden}
         ranked = dict.fromkeys(hidden, [other for other in reversed(task.earlier) if other != task.key])
         if self.samples:
-            self.state["samples"][task.key] = task.data.sample(self.samples)[0]
+            self.state["samples"][task.key] = palette.pack(task.data.sample(self.samples)[0])
             if earlier := [other for other in self.state["samples"] if other != task.key]:
                 found, by_distance = self._detect(task, layers if self.layer_wise else layers[-1:], earlier)
                 deciding = {layer: layer if self.layer_wise else layers[-1] for layer in hidden}
@@ -44,16 +46,15 @@ class SimilarTasks(Part):
             self.chosen = {layer: self.choose(tasks) + [task.key] * task.returning for layer, tasks in ranked.items()}
         self.state["similar"][task.key] = {layer: sorted(tasks) for layer, tasks in self.similar.items()}
 
+    def kept(self, task: int) -> Nest:
+        return palette.unpack(self.state["samples"][task])
+
     def choose(self, ranked: list[int]) -> list[int]:
         return ranked[: self.top_k]
 
     def forget(self, task: int) -> None:
         self.state["samples"].pop(task, None)
-        self.state["similar"] = {
-            other: {layer: [found for found in tasks if found != task] for layer, tasks in by_layer.items()}
-            for other, by_layer in self.state["similar"].items()
-            if other != task
-        }
+        super().forget(task)
 
     def _detect(self, task: CurrentTask, layers: list[str], earlier: list[int]) -> tuple[ByLayer, ByLayer]:
         """By layer, the similar tasks and all tasks, nearest first."""
@@ -82,11 +83,11 @@ class SimilarTasks(Part):
         are not `wanted` of that task.
         """
         measure = wasserstein if self.rule == "printed" else calibrated_distance
-        samples, trial = self.state["samples"], task.trial(task.body(values))
+        trial = task.trial(task.body(values))
         distances: dict[str, list[float]] = {layer: [] for layer in layers}
-        new = trial.features(layers, [samples[task.key]])
+        new = trial.features(layers, [self.kept(task.key)])
         for other, at in wanted.items():
-            old = trial.features(at, [samples[other]]) if at else {}
+            old = trial.features(at, [self.kept(other)]) if at else {}
             for layer in layers:
                 comparable = layer in new and layer in old
                 distances[layer].append(measure(new[layer], old[layer]) if comparable else float("inf"))

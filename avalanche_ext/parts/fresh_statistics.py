@@ -28,7 +28,8 @@ class RefreshStatistics(Part):
         samples = self.detector.state["samples"]
         for old in task.earlier if _norms(task.tensors) else ():
             if old != task.label and old in samples:
-                task.revise(old, {name: Exact(value) for name, value in _statistics(task, old, samples[old]).items()})
+                measured = _statistics(task, old, self.detector.kept(old))
+                task.revise(old, {name: Exact(value) for name, value in measured.items()})
 
 
 def _norms(model: NamedTensors) -> dict[str, nn.modules.batchnorm._NormBase]:

@@ -17,8 +17,8 @@ MAX_HELD_OUT = 300
 class HoldOut(Part):
     """Takes `batch` from a validation stream given to `train`, or else out of the training data."""
 
-    def __init__(self, most_from_training: int = MAX_HELD_OUT) -> None:
-        self.most_from_training = most_from_training
+    def __init__(self, most_from_training: int = MAX_HELD_OUT, least: int = 1) -> None:
+        self.most_from_training, self.least = most_from_training, least
 
     def release(self) -> None:
         self.batch: Batch | None = None
@@ -27,7 +27,7 @@ class HoldOut(Part):
         dataset, validation = data.dataset, data.validation()
         if validation is None:
             count = data.affordable(min(self.most_from_training, int(HELD_OUT_SHARE * len(dataset))))
-            if count == 0:
+            if count < self.least:
                 return
             order = torch.randperm(len(dataset)).tolist()
             validation = dataset.subset(order[:count])

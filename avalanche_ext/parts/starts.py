@@ -7,8 +7,8 @@ from avalanche_ext.core.tree import Values
 from avalanche_ext.inspection.nests import tensors_in
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
-from avalanche_ext.parts.detector import SimilarTasks
 from avalanche_ext.parts.part import Part
+from avalanche_ext.parts.related import RelatedTasks
 from avalanche_ext.parts.task import CurrentTask
 from avalanche_ext.training.host import Batch
 
@@ -17,6 +17,7 @@ MAX_PROBED_LAYERS = 5
 MAX_CANDIDATES = 4
 # Probe errors closer than this are a tie.
 MARGIN = 0.02
+NEARLY_BEST = 0.8
 
 
 class FreshStart(Part):
@@ -37,24 +38,33 @@ class WarmStart(Part):
 
 
 class BestStart(Part):
-    """Inherit from the earlier task whose features predict the new labels best, below its most useful layer.
-    Deeper layers start afresh, and so does all of a task that no earlier features help.
+    """Inherit all of a related task. Failing one, inherit from the recent task whose features predict the new labels
+    best, below its most useful layer. Deeper layers start afresh, and so does a task that no earlier features help.
     """
 
-    def __init__(self, detector: SimilarTasks | None = None) -> None:
-        self.detector = detector
+    def __init__(self, related: RelatedTasks | None = None) -> None:
+        self.related = related
+
+    def release(self) -> None:
+        self.whole_parent: int | None = None
 
     def choose_start(self, task: CurrentTask) -> None:
         if not task.earlier or task.returning:
             return
         _start_afresh(task)
+        if skills := self.related.skills if self.related else {}:
+            # A later task has inherited from more, so it wins unless it is clearly worse.
+            self.whole_parent = [t for t, skill in skills.items() if skill >= NEARLY_BEST * max(skills.values())][-1]
+            _inherit(task, self.whole_parent, list(task.tensors))
+            return
         batch = task.data.sample(PROBE_SAMPLES)
         layers = task.layers()[1:]  # The first layer's input owes nothing to any weight.
         layers = layers[::-1][:: -(-len(layers) // MAX_PROBED_LAYERS) or 1][::-1]
         fresh = _probe_errors(task, {}, layers, batch)
         if not fresh:
             return
-        errors = {c: _probe_errors(task, task.store.values(c), list(fresh), batch) for c in self._candidates(task)}
+        recent = task.earlier[-MAX_CANDIDATES:]
+        errors = {c: _probe_errors(task, task.store.values(c), list(fresh), batch) for c in recent}
         means = {candidate: fmean(by_layer.values()) for candidate, by_layer in errors.items()}
         # On a tie the later task wins: it has inherited from more tasks.
         parent = next(c for c in reversed(task.earlier) if c in means and means[c] <= min(means.values()) + MARGIN / 2)
@@ -66,12 +76,6 @@ class BestStart(Part):
             depth = order.index(called[max(1, called.index(min(helped, key=errors[parent].__getitem__)) - 1)])
             below = [name for name in task.tensors if task.role(name) != Role.HEAD and _is_before(order, name, depth)]
             _inherit(task, parent, below)
-
-    def _candidates(self, task: CurrentTask) -> list[int]:
-        """The nearest similar task, the latest similar ones, then the latest of any kind."""
-        nearest, latest = self.detector.nearest if self.detector else [], task.earlier[::-1]
-        ranked = [*nearest[:1], *[other for other in latest if other in nearest][:2], *latest]
-        return list(dict.fromkeys(ranked))[:MAX_CANDIDATES]
 
 
 def _probe_errors(task: CurrentTask, values: Values, layers: list[str], batch: Batch) -> dict[str, float]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from avalanche_ext.core.tree import Values
-from avalanche_ext.inspection.nests import take_rows
+from avalanche_ext.inspection.nests import Nest, take_rows
 from avalanche_ext.inspection.roles import Plan, Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.parts.trial import Trial
@@ -109,6 +109,12 @@ class CurrentTask:
         if self.label not in tasks:
             return None
         return batch if len(tasks) == 1 else take_rows(batch, batch[-1] == self.label)
+
+    @property
+    def outputs(self) -> Nest:
+        """The model's on `batch`, after the forward pass."""
+        batch, outputs = self._strategy.mbatch, self._strategy.mb_output
+        return outputs if len(self.caller.runner.tasks_of(batch)) == 1 else take_rows(outputs, batch[-1] == self.label)
 
     def stop(self) -> None:
         self._strategy.stop_training()

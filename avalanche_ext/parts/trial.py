@@ -7,7 +7,7 @@ from torch import Tensor
 
 from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.inspection.capture import collect_grams, layer_features
-from avalanche_ext.inspection.heads import merge
+from avalanche_ext.inspection.heads import joined
 from avalanche_ext.inspection.nests import Nest, map_tensors, row_count, take_rows
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.training.caller import Caller
@@ -33,8 +33,7 @@ class Trial:
     def outputs(self, batch: Batch) -> Nest:
         """Of inputs and targets of any number."""
         parts = self._data.split(batch, MAX_BATCH)
-        rows = torch.arange(sum(map(row_count, parts))).split(list(map(row_count, parts)))
-        outputs = take_rows(merge([self.run(part) for part in parts], rows), slice(row_count(batch)))
+        outputs = take_rows(joined(list(map(self.run, parts)), list(map(row_count, parts))), slice(row_count(batch)))
         outputs = map_tensors(outputs, lambda t: t.float() if t.dtype in (torch.half, torch.bfloat16) else t)
         return self._caller.runner.covering(outputs, batch[1])
 

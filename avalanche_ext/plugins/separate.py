@@ -1,14 +1,16 @@
 """The methods in which each task keeps whole weights of its own."""
 
+import warnings
 from dataclasses import dataclass
 
 from avalanche_ext.arguments import ONEArguments, STILPlusArguments
 from avalanche_ext.errors import require
-from avalanche_ext.parts.backward_transfer import BackwardTransfer
-from avalanche_ext.parts.blend import BlendWithParent
-from avalanche_ext.parts.detector import SimilarTasks
+from avalanche_ext.parts.backward_transfer import MIN_HELD_OUT, BackwardTransfer
+from avalanche_ext.parts.distillation import DistilParent
 from avalanche_ext.parts.held_out import HoldOut
 from avalanche_ext.parts.part import Part
+from avalanche_ext.parts.rehearsal import Rehearsal
+from avalanche_ext.parts.related import RelatedTasks
 from avalanche_ext.parts.rounded_changes import RoundedChanges
 from avalanche_ext.parts.starts import BestStart, FreshStart, WarmStart
 from avalanche_ext.plugins.detecting import DetectingPlugin
@@ -35,9 +37,14 @@ class STILPlusPlugin(DetectingPlugin, STILPlusArguments):
     def parts(self) -> list[Part]:
         kept = self.kept_samples
         require(kept > 0 or not self.backward_transfer, "kept_samples", kept, "positive for backward_transfer")
-        detector = SimilarTasks(kept, self.similarity_threshold)
-        parts: list[Part] = [detector, BestStart(detector) if self.forward_transfer else FreshStart()]
+        if self.similarity_threshold is not None:
+            warnings.warn("STILPlus measures no distances, so similarity_threshold has no effect.", stacklevel=2)
+        related = RelatedTasks()
+        start = BestStart(related) if self.forward_transfer else FreshStart()
+        parts: list[Part] = [related, start]
         if self.backward_transfer:
-            parts += [held_out := HoldOut(MOST_HELD_OUT), BackwardTransfer(held_out, detector)]
-            parts += [BlendWithParent(held_out)] if self.blend else []
+            held_out, rehearsal = HoldOut(MOST_HELD_OUT, MIN_HELD_OUT), Rehearsal(related, kept, self.blend)
+            parts += [held_out, rehearsal, BackwardTransfer(held_out, related, rehearsal)]
+        elif self.blend and isinstance(start, BestStart):
+            parts.append(DistilParent(start))
         return [*parts, RoundedChanges(self.task_bytes)]

@@ -16,6 +16,7 @@ def migrated(version: int, tree: dict[str, Any], children: Collection[str]) -> d
 def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
     memory, (clock, *scheduled) = tree["memory"], tree["schedule"]
     parts = {name: state for state in tree["plugins"] for key, name in _PART_WITH_KEY.items() if key in state}
+    parts["RelatedTasks"] = {"similar": parts.get("SimilarTasks", {}).get("similar", {})}
     history = [{"task": lesson["task"], "classes": lesson["classes"]} for lesson in tree["history"]]
     tasks = {lesson["task"]: {"inputs": _form(lesson), "attributes": {}} for lesson in tree["history"]}
     groups, schedulers = ([held for held in scheduled if ("lr" in held) == is_group] for is_group in (True, False))

@@ -13,13 +13,15 @@ permuted-digits:
   strategies:
     ewc: {optimizer: sgd, lr: 0.01, momentum: 0.9, ewc_lambda: 10}
     gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
+    gpm: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
     lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
     naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
     one: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
-    osn+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
-    stil: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
+    osn+: {lr: 0.003}
+    stil: {lr: 0.001, energy: 0.99}
     stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+    wsn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
 
 pmnist:
   model: mlp
@@ -32,9 +34,9 @@ pmnist:
     naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
     one: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     one-warm: {lr: 0.003}
-    osn: {lr: 0.003, density: 0.3}
+    osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
     osn+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
-    stil: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
+    stil: {lr: 0.001, energy: 0.99}
     stil+: {lr: 0.003}
     wsn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
 
@@ -54,9 +56,15 @@ femnist10:
     one-warm: {lr: 0.001}
     osn: {lr: 0.003, density: 0.3}
     osn+: {lr: 0.003}
-    stil: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
+    stil: {lr: 0.001, energy: 0.99}
     stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     wsn: {lr: 0.003, density: 0.3}
+
+femnist-1: &writers
+  model: mlp
+  epochs: 30
+  batch_size: 32
+femnist-2: *writers
 
 cifar100:
   model: alexnet
