@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from avalanche_ext.errors import require
 
 MIN_KEPT_SAMPLES = 4
+MAX_ROUTER_SIZE = 20_000
 
 
 class Allowed(NamedTuple):
@@ -72,6 +73,14 @@ class Common(Checked):
     )
     allow_revisit: bool = argument(
         False, FLAG, "Read a second experience with label 0 as task 0 again, not as a stream without labels."
+    )
+    infer_task: bool = argument(
+        False, FLAG, "Make each experience a task, whatever its label, and find each input's task when predicting."
+    )
+    router_size: int = argument(
+        4000,
+        _whole(f"a whole number from 1 to {MAX_ROUTER_SIZE}", lambda value: 1 <= value <= MAX_ROUTER_SIZE),
+        "With `infer_task`, how many features the task is found by. Training keeps twice its square in bytes.",
     )
 
 

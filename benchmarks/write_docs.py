@@ -55,7 +55,7 @@ def comparison(name: str, short: bool) -> str:
         return tables.markdown(tables.rows(groups, keys=SHORT))
     content = json.loads((RESULTS / name / "results.json").read_text())
     paired = len(content["config"]["seeds"]) > 1 and any(group.strategy == "one" for group in groups)
-    keys = [key for key in tables.COLUMNS if any(group.values(key) for group in groups)]
+    keys = [key for key in tables.COLUMNS if any(group.values(key) for group in groups)] + ["optimizer"]
     table = tables.markdown(tables.rows(groups, "one" if paired else None, keys))
     machines = dict.fromkeys(machine for run in content["runs"] for machine in run["hardware"].split("; "))
     return table + provenance(

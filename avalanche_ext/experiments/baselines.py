@@ -1,17 +1,18 @@
-"""Avalanche's Naive, EWC, LwF and GEM on the loop that our strategies use, with what keeps them from running fixed."""
+"""Avalanche's own strategies on the loop that our strategies use, with what keeps them from running fixed."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from avalanche import training
+from avalanche import models, training
 from avalanche.models import MultiTaskModule
-from avalanche.training.plugins import EWCPlugin, GEMPlugin, LwFPlugin
+from avalanche.models.packnet import PackNetModel, PackNetPlugin
+from avalanche.training.plugins import AGEMPlugin, GEMPlugin, LwFPlugin
 from scipy.optimize import nnls
-from torch import Tensor
+from torch import Tensor, nn
 
-from avalanche_ext.core.tree import stored_bytes
-from avalanche_ext.errors import DivergedError
+from avalanche_ext.errors import DivergedError, InputError, require
+from avalanche_ext.experiments.settings import Run
 from avalanche_ext.training.loop import Loop
 
 GEM_RIDGE = 1e-3  # as in Avalanche
@@ -42,6 +43,73 @@ class GEM(Loop, training.GEM):
                 self.plugins[index] = LeastSquaresGEMPlugin(plugin.patterns_per_experience, plugin.memory_strength)
 
 
+class AGEM(Loop, training.AGEM):
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        for plugin in self.plugins:
+            if isinstance(plugin, AGEMPlugin):  # Avalanche fails once there are more tasks than samples in a batch.
+                plugin.sample_size = max(plugin.sample_size, len(plugin.buffers) + 1)
+        super()._after_training_exp(**kwargs)
+
+
+class Replay(Loop, training.Replay):
+    pass
+
+
+class SI(Loop, training.SynapticIntelligence):
+    pass
+
+
+class MAS(Loop, training.MAS):
+    pass
+
+
+class DER(Loop, training.DER):
+    def _before_forward(self, **kwargs: Any) -> None:
+        training.DER._before_forward(self, **kwargs)  # It adds the buffer's rows here, not in a plugin.
+
+
+class PNN(Loop, training.PNNStrategy):
+    pass
+
+
+class PackNet(Naive):
+    """Avalanche's class of this name nests the list of plugins that it is given, and so runs none of them."""
+
+    def __init__(self, *, prune_proportion: float, post_prune_epochs: int | None = None, **kwargs: Any) -> None:
+        epochs = kwargs["train_epochs"]
+        after = max(1, epochs // 3) if post_prune_epochs is None else post_prune_epochs
+        require(0 < after < epochs, "epochs", epochs, f"over {after}, which PackNet trains for after pruning")
+        kwargs["plugins"] = [PackNetPlugin(after, float(prune_proportion)), *kwargs["plugins"]]
+        super().__init__(**kwargs)
+
+
+def _packed(run: Run, model: nn.Module) -> nn.Module:
+    _require_labels(run)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is None:  # Avalanche's needs one to freeze.
+            layer.bias = nn.Parameter(torch.zeros(len(layer.weight)), requires_grad=False)
+    try:
+        return PackNetModel(model)
+    except ValueError as error:
+        raise InputError(f"packnet cannot use the model {run.model}: {error}. Choose another, or use wsn.") from None
+
+
+def _progressive(run: Run, model: nn.Module) -> nn.Module:
+    _require_labels(run)
+    if run.model != "mlp":
+        raise InputError(f"Avalanche's pnn has columns of dense layers only, not {run.model}. Use --model mlp.")
+    *hidden, _ = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    return models.PNN(len(hidden), hidden[0].in_features, hidden[0].out_features)
+
+
+def _require_labels(run: Run) -> None:
+    if run.scenario != "task" or run.heads == "one":
+        raise InputError(f"{run.strategy} needs task labels. Use --scenario task, with a head per task.")
+
+
+SPECIAL_MODELS = {"packnet": _packed, "pnn": _progressive}
+
+
 class LeastSquaresGEMPlugin(GEMPlugin):
     """Avalanche hard-codes the solver quadprog, which is GPL and not always installed."""
 
@@ -56,19 +124,3 @@ class LeastSquaresGEMPlugin(GEMPlugin):
         roots = np.sqrt(values.clip(min=GEM_RIDGE))
         excess, _ = nnls(roots[:, None] * vectors.T, -(vectors.T @ linear) / roots)
         return (torch.from_numpy(excess + self.memory_strength).to(memories) @ memories + gradient).float()
-
-
-def stored_sizes(strategy: Any) -> tuple[int, int | None]:
-    """Inference and training bytes of one of Avalanche's strategies. What another plugin keeps is unknown."""
-    model = stored_bytes(dict(strategy.model.state_dict()))
-    if not isinstance(strategy, Loop):
-        return model, None
-    kept: list[Any] = []
-    for plugin in strategy.plugins:
-        if isinstance(plugin, EWCPlugin):
-            tasks = (*plugin.saved_params.values(), *plugin.importances.values())
-            kept += [value.data for task in tasks for value in task.values()]
-        elif isinstance(plugin, GEMPlugin):
-            kept += [plugin.memory_x, plugin.memory_y]
-    # Between tasks, LwF's teacher is the model itself.
-    return model, model + stored_bytes(kept)

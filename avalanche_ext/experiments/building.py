@@ -20,12 +20,13 @@ from torch import nn
 
 from avalanche_ext.core.seeding import generator, seed_globals
 from avalanche_ext.errors import InputError
-from avalanche_ext.experiments import catalog
+from avalanche_ext.experiments import baselines, catalog
 from avalanche_ext.experiments.schedules import schedule_plugins
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.models import MultiHead
 from avalanche_ext.models.layers import use_batch_statistics
 from avalanche_ext.streams import from_archive
+from avalanche_ext.streams.scenarios import with_stream_ids
 from avalanche_ext.streams.tasks import first, make_benchmark
 from avalanche_ext.training.batches import read
 from avalanche_ext.training.experiences import classes, task_labels
@@ -70,19 +71,20 @@ def _call(name: str, make: Callable[..., Any], offered: dict[str, Any], given: d
 
 
 def build_benchmark(run: Run, seed: int) -> Any:
-    return _benchmark(run.benchmark, run.data, run.tasks, seed, json.dumps(run.benchmark_args))
+    return _benchmark(run.benchmark, run.data, run.tasks, seed, run.scenario, json.dumps(run.benchmark_args))
 
 
 @lru_cache(maxsize=1)
-def _benchmark(name: str, data: str | None, tasks: int | None, seed: int, arguments: str) -> Any:
+def _benchmark(name: str, data: str | None, tasks: int | None, seed: int, scenario: str, arguments: str) -> Any:
     make, given = resolve("benchmark", name, catalog.BENCHMARKS), json.loads(arguments)
     if name == "folder":
         if data is None:
             raise InputError("--benchmark folder needs --data with the folder or .npz archive to read.")
         if Path(data).expanduser().is_file():
             return _call(name, from_archive, {}, {"data": data, "tasks": tasks, **given})
-    offered = {"seed": seed, "return_task_id": True, "data": data, "dataset_root": data}
+    offered = {"seed": seed, "return_task_id": scenario == "task", "data": data, "dataset_root": data}
     offered |= {"tasks": tasks, "n_experiences": tasks}
+    offered |= {"class_ids_from_zero_in_each_exp": True} if scenario == "domain" else {}
     fixed = catalog.BENCHMARKS[name].fixed if name in catalog.BENCHMARKS else {}
     offered = {**fixed, **{key: value for key, value in offered.items() if value is not None}}
     if data is not None and not {"data", "dataset_root"} & inspect.signature(make).parameters.keys():
@@ -111,8 +113,9 @@ def data_checksum(run: Run) -> str:
 
 def build_stream(run: Run) -> Stream:
     benchmark = build_benchmark(run, run.seed)
-    if run.heads == "one" and hasattr(benchmark, "parts"):
-        benchmark = make_benchmark(benchmark.parts, task_labels=False)
+    if (run.heads == "one" or run.scenario != "task") and hasattr(benchmark, "parts"):
+        parts = benchmark.parts if run.scenario == "task" else with_stream_ids(benchmark.parts, run.scenario == "class")
+        benchmark = make_benchmark(parts, task_labels=False)
     train, test = list(benchmark.train_stream), list(benchmark.test_stream)
     if len(test) != len(train):
         raise InputError(f"{run.benchmark} has {len(train)} training and {len(test)} test experiences. Pair them up.")
@@ -178,6 +181,8 @@ def build_model(run: Run, stream: Stream) -> nn.Module:
         raise InputError(f"{run.model} returned a {type(model).__name__}. It must return a torch.nn.Module.")
     if run.statistics == "batch":
         use_batch_statistics(model)
+    if run.strategy in baselines.SPECIAL_MODELS:
+        return baselines.SPECIAL_MODELS[run.strategy](run, model)
     if run.model in catalog.MODELS and run.heads == "per-task":
         assert isinstance(model, nn.Sequential)
         return MultiHead(model[:-1], cast(nn.Linear, model[-1]).in_features, stream.classes)

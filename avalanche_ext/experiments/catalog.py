@@ -13,6 +13,7 @@ class Entry(NamedTuple):
 
 
 _BASELINES = "avalanche_ext.experiments.baselines"
+_ROUTING = ("infer_task", "router_size")
 
 STRATEGIES = {
     "stil": Entry("avalanche_ext.STIL", names(arguments.STILArguments)),
@@ -21,14 +22,23 @@ STRATEGIES = {
     "osn+": Entry("avalanche_ext.OSNPlus", names(arguments.OSNPlusArguments)),
     "gpm": Entry("avalanche_ext.GPM", names(arguments.GPMArguments)),
     "wsn": Entry("avalanche_ext.WSN", names(arguments.WSNArguments)),
-    "one": Entry("avalanche_ext.ONE"),
-    "one-warm": Entry("avalanche_ext.ONE", fixed={"warm_start": True}),
-    "one-rounded": Entry("avalanche_ext.STILPlus", ("task_bytes",), {"forward_transfer": False, "kept_samples": 0}),
+    "one": Entry("avalanche_ext.ONE", _ROUTING),
+    "one-warm": Entry("avalanche_ext.ONE", _ROUTING, {"warm_start": True}),
+    "one-rounded": Entry(
+        "avalanche_ext.STILPlus", ("task_bytes", *_ROUTING), {"forward_transfer": False, "kept_samples": 0}
+    ),
     "joint": Entry(f"{_BASELINES}.Naive"),
     "naive": Entry(f"{_BASELINES}.Naive"),
     "ewc": Entry(f"{_BASELINES}.EWC", ("ewc_lambda", "mode", "decay_factor"), {"ewc_lambda": 100.0}),
     "lwf": Entry(f"{_BASELINES}.LwF", ("alpha", "temperature"), {"alpha": 1.0, "temperature": 2.0}),
     "gem": Entry(f"{_BASELINES}.GEM", ("patterns_per_exp", "memory_strength"), {"patterns_per_exp": 200}),
+    "agem": Entry(f"{_BASELINES}.AGEM", ("patterns_per_exp", "sample_size"), {"patterns_per_exp": 200}),
+    "replay": Entry(f"{_BASELINES}.Replay", ("mem_size",), {"mem_size": 200}),
+    "der": Entry(f"{_BASELINES}.DER", ("mem_size", "alpha", "beta"), {"mem_size": 200}),
+    "si": Entry(f"{_BASELINES}.SI", ("si_lambda", "eps"), {"si_lambda": 1.0, "eps": 1e-3}),
+    "mas": Entry(f"{_BASELINES}.MAS", ("lambda_reg", "alpha")),
+    "packnet": Entry(f"{_BASELINES}.PackNet", ("prune_proportion", "post_prune_epochs"), {"prune_proportion": 0.75}),
+    "pnn": Entry(f"{_BASELINES}.PNN"),
 }
 TEXT_OPTIONS = ("similarity_rule", "mode")
 DEFAULT_STRATEGIES = ["stil", "osn", "stil+", "osn+", "one", "naive", "ewc", "lwf", "gem"]
@@ -37,6 +47,7 @@ _STREAMS = "avalanche_ext.streams"
 BENCHMARKS = {
     "permuted-digits": Entry(f"{_STREAMS}.permuted_digits"),
     "pmnist": Entry(f"{_STREAMS}.pmnist"),
+    "split-mnist": Entry(f"{_STREAMS}.split_mnist"),
     "cifar100": Entry(f"{_STREAMS}.cifar100"),
     "cifar100-superclass": Entry(f"{_STREAMS}.cifar100_superclass"),
     "cifar100-50": Entry(f"{_STREAMS}.cifar100", fixed={"classes_per_task": 2}),

@@ -29,8 +29,9 @@ def compare(job: Job, command: str) -> bool:
     except OSError as error:
         raise InputError(f"Cannot write to {job.folder}: {error.strerror}. Choose another --out.") from None
     with lock:
-        runs = plan_runs(job, _tune(job, planned, checksum, command)) if job.tune else planned
-        records = results.with_fwt_vs_one(_run_all(job, runs, checksum, job.wandb))
+        best = _tune(job, planned, checksum, command) if job.tune else {}
+        records = results.with_fwt_vs_one(_run_all(job, plan_runs(job, best), checksum, job.wandb))
+        records = [record | {"tuned": True} if record["strategy"] in best else record for record in records]
         config = job.model_dump()
         if kept := results.write_results(job.folder / "results.json", records, command, config=config):
             _say(f"The earlier results had other settings, and are kept as {kept}.")

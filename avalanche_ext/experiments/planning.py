@@ -65,6 +65,17 @@ def trials(strategy: str, count: int) -> list[dict[str, Any]]:
     return listed[:count]
 
 
+def is_tuned(record: dict[str, Any]) -> bool:
+    """Whether a run's settings won its job's trials, or are the winners that the quick protocol holds."""
+    settings = record["settings"]
+    section = protocol_file("quick").get(record["benchmark"], {}) if settings.get("protocol") == "quick" else {}
+    section = section.get(settings["scenario"], {}) if "scenario" in settings else section
+    won = section.get("strategies", {}).get(record["strategy"])
+    used = {**settings, **settings.get("options", {})}
+    is_held = won is not None and all(used.get(key) == value for key, value in won.items())
+    return bool(record.get("tuned")) or is_held
+
+
 def _protocols(job: Job, strategy: str, all_strategies: list[str]) -> list[str]:
     """Under `paper`, each method follows its own paper, and each paper's protocol gets its own ONE."""
     if job.protocol != "paper":
@@ -80,6 +91,7 @@ def _run(job: Job, protocol: str, label: str, strategy: str, chosen: dict[str, A
         raise InputError(f"{protocol} has no settings for {job.benchmark}, only for {', '.join(listed)}. Use quick.")
     values: dict[str, Any] = {}
     general = [sections.get("all", {}), sections.get(job.benchmark, {})]
+    general.append(general[-1].get(job.scenario, {}))
     for section in general + [part.get("strategies", {}).get(strategy, {}) for part in general]:
         values |= section
     stream = values.get("benchmark_args", {}) | job.benchmark_args
@@ -87,8 +99,12 @@ def _run(job: Job, protocol: str, label: str, strategy: str, chosen: dict[str, A
         key: value for key, value in values.items() if key in Training.model_fields or _takes_option(strategy, key)
     }
     departs = any(key in Training.model_fields and value != values.get(key) for key, value in chosen.items())
-    if protocol != "quick" and (departs or job.tasks or job.benchmark_args):
+    if protocol != "quick" and (departs or job.tasks or job.benchmark_args or job.scenario == "class"):
         protocol += "-modified"  # A shortened run must not pass for the paper's.
+    if job.scenario != "task":
+        values |= {"heads": "one"} | ({"infer_task": True} if _takes_option(strategy, "infer_task") else {})
+    if strategy == "der":  # Avalanche's calls the model without a task.
+        values["heads"] = "one"
     values |= chosen
     fixed = catalog.STRATEGIES[strategy].fixed if strategy in catalog.STRATEGIES else {}
     options = {**fixed, **{key: value for key, value in values.items() if key not in Training.model_fields}}

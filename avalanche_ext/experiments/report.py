@@ -24,10 +24,10 @@ def report(sources: Sequence[Path], out: Path, reference: str | None) -> None:
         write_text(out / "table.md", tables.markdown(table))
         write_text(out / "table.tex", tables.latex(table))
         write_text(out / "table.csv", tables.as_csv(groups, reference))
-        benchmarks = list(dict.fromkeys(record["benchmark"] for record in records))
+        benchmarks = list(dict.fromkeys(map(tables.stream_name, records)))
         for number, benchmark in enumerate(benchmarks, 1):
             prefix = f"{number}-{re.sub(r'[^A-Za-z0-9+-]', '_', benchmark)[:60]}-" if len(benchmarks) > 1 else ""
-            figures.draw_all([r for r in records if r["benchmark"] == benchmark], out, ["pdf", "png"], prefix)
+            figures.draw_all([r for r in records if tables.stream_name(r) == benchmark], out, ["pdf", "png"], prefix)
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
     print(tables.markdown(table) + f"\nTables and figures are in {out}.")

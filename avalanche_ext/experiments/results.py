@@ -17,7 +17,7 @@ FORMAT = 1
 MAX_BYTES = 2**30
 FIGURES = ("acc", "bwt", "fwt", "fwt_vs_one", "train_seconds", "inference_bytes", "training_bytes")
 # Runs that agree on these saw the same samples, so their accuracies can be subtracted.
-SAME_DATA = ("benchmark", "benchmark_args", "data_checksum", "tasks", "first_tasks", "split")
+SAME_DATA = ("benchmark", "benchmark_args", "data_checksum", "tasks", "first_tasks", "split", "scenario")
 
 Record = dict[str, Any]
 

@@ -18,15 +18,12 @@ from avalanche_ext.compat.pickling import pickle_by_name
 from avalanche_ext.core.seeding import seed_globals
 from avalanche_ext.errors import DivergedError, InputError, NoRoomWarning
 from avalanche_ext.evaluation import ContinualMetrics, WandbLogger
-from avalanche_ext.experiments.baselines import stored_sizes
 from avalanche_ext.experiments.building import Stream, all_at_once, build_strategy, build_stream, with_automatic_choices
+from avalanche_ext.experiments.measures import measures
 from avalanche_ext.experiments.provenance import commit, hardware
 from avalanche_ext.experiments.results import Record, failed_record, new_record
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.files import replacing, write_text
-from avalanche_ext.parts.findings import Findings
-from avalanche_ext.plugins.detecting import DetectingPlugin
-from avalanche_ext.plugins.masking import WSNPlugin
 from avalanche_ext.strategies.base import ContinualStrategy
 
 # A run younger than this is quicker to repeat than to keep saving.
@@ -117,9 +114,9 @@ class _Runner:
                         can_save = False
                         warnings.warn(f"{name} runs without checkpoints, since one failed: {error}", stacklevel=2)
         rows = [self._row(index) for index in range(len(self.metrics.rows))]
-        measures = _measures(strategy) | {"hardware": "; ".join(self.machines)}
-        measures["commit"] = "; ".join(filter(None, self.commits)) or None
-        return new_record(run, rows[0], rows[1:], self.seconds, measures)
+        measured = measures(strategy, stream.scored) | {"hardware": "; ".join(self.machines)}
+        measured["commit"] = "; ".join(filter(None, self.commits)) or None
+        return new_record(run, rows[0], rows[1:], self.seconds, measured)
 
     def _learn(self, strategy: Any, experience: Any) -> None:
         device = torch.device(self.run.device)
@@ -175,19 +172,3 @@ class _Runner:
         self.machines = list(dict.fromkeys([*progress.get("machines", []), *self.machines]))
         self.commits = list(dict.fromkeys([*progress.get("commits", []), *self.commits]))
         return done
-
-
-def _measures(strategy: Any) -> dict[str, Any]:
-    if not isinstance(strategy, ContinualStrategy):
-        return dict(zip(("inference_bytes", "training_bytes"), stored_sizes(strategy), strict=True))
-    measures: dict[str, Any] = {
-        "inference_bytes": strategy.inference_bytes(),
-        "training_bytes": strategy.training_bytes(),
-    }
-    measures["fullness"] = strategy.fullness()
-    if isinstance(strategy.method, WSNPlugin) and measures["fullness"]:
-        measures["cap"] = strategy.method.capacity()
-    if isinstance(strategy.method, DetectingPlugin):
-        found = strategy.method._parts.find(Findings).state["similar"]
-        measures["similar_tasks"] = {str(task): layers for task, layers in found.items()}
-    return measures

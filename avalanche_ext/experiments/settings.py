@@ -71,6 +71,10 @@ class Shared(Settings):
     benchmark_args: dict[str, Any] = Field({}, description="further arguments of the benchmark, such as image_size=64")
     data: str | None = Field(None, description="the data folder or .npz archive; without it, data is downloaded")
     tasks: Annotated[Count, Field(le=MAX_TASKS)] | None = Field(None, description="how many tasks")
+    scenario: Literal["task", "class", "domain"] = Field(
+        "task",
+        description="task has task labels; class and domain have none, and class gives each task new ids",
+    )
     protocol: str = Field("quick", description=", ".join(catalog.PROTOCOLS))
     split: Literal["test", "validation"] = Field("test", description="test, or validation while you choose settings")
     device: str = Field("cpu", description="cpu, cuda or cuda:N")
@@ -136,8 +140,8 @@ class Run(Shared, Training):
     def settings(self) -> dict[str, Any]:
         """The checksum stands for the data, wherever it lies."""
         unused = set() if self.schedule == "plateau" else {"plateau_epochs", "plateau_factor", "min_lr", "held_out"}
-        # Left out, so that a run stored before this setting existed keeps its key.
-        unused |= {"statistics"} if self.statistics == "running" else set()
+        # Left out, so that a run stored before these settings existed keeps its key.
+        unused |= {key for key in ("statistics", "scenario") if getattr(self, key) == Run.model_fields[key].default}
         return self.model_dump(exclude={"data", *unused})
 
     @property

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
 from avalanche_ext.errors import InputError
-from avalanche_ext.experiments.results import SAME_DATA, Record, is_finished
+from avalanche_ext.experiments.planning import is_tuned
+from avalanche_ext.experiments.results import FIGURES, SAME_DATA, Record, is_finished
 
 # Heading, the factor from the stored figure, and decimals.
 COLUMNS = {
@@ -21,6 +22,9 @@ COLUMNS = {
     "train_seconds": ("Seconds", 1, 1),
     "inference_bytes": ("Inference kB", 1e-3, 0),
     "training_bytes": ("Training kB", 1e-3, 0),
+    "task_found": ("Task found %", 100, 2),
+    "acc_with_labels": ("ACC % with labels", 100, 2),
+    "router_acc": ("ACC % of router alone", 100, 2),
 }
 FWT_NOTE = "With a head per task, FWT is near 0 for every method: an unlearnt task's head is untrained."
 UNDEFINED = "n/a"
@@ -43,10 +47,15 @@ class Group:
         return [run[key] for run in self.finished.values() if run.get(key) is not None]
 
 
+def stream_name(record: Record) -> str:
+    scenario = record["settings"].get("scenario")
+    return f"{record['benchmark']} ({scenario})" if scenario else record["benchmark"]
+
+
 def group_runs(records: Sequence[Record]) -> list[Group]:
     groups: dict[tuple[str, str, str], Group] = {}
     for record in records:
-        key = (record["benchmark"], str(record["settings"].get("protocol", "")), record["strategy"])
+        key = (stream_name(record), str(record["settings"].get("protocol", "")), record["strategy"])
         group = groups.setdefault(key, Group(*key))
         if is_finished(record) and group.finished:
             _require_same_settings(group, record)
@@ -97,16 +106,19 @@ def mean_and_deviation(values: Sequence[float], scale: float, decimals: int) -> 
     return shown if spread is None or (decimals == 0 and spread < 0.5) else f"{shown} ± {spread:.{decimals}f}"
 
 
-def rows(
-    groups: Sequence[Group], reference: str | None = None, keys: Sequence[str] = tuple(COLUMNS)
-) -> list[list[str]]:
+def rows(groups: Sequence[Group], reference: str | None = None, keys: Sequence[str] | None = None) -> list[list[str]]:
     """The heading and one row per group. Benchmark and protocol get a column where they differ."""
+    keys = [*_figures(groups), "optimizer"] if keys is None else keys
     varying = [name for name in ("benchmark", "protocol") if len({getattr(group, name) for group in groups}) > 1]
-    table = [["Strategy", *map(str.capitalize, varying), "Seeds", *(COLUMNS[key][0] for key in keys)]]
+    table = [
+        ["Strategy", *map(str.capitalize, varying), "Seeds", *(COLUMNS.get(key, ["Optimizer"])[0] for key in keys)]
+    ]
     for group in groups:
         failed = len(group.runs) - len(group.finished)
         seeds = f"{len(group.finished)}" + (f" ({failed} failed)" if failed else "")
-        figures = [mean_and_deviation(group.values(key), *COLUMNS[key][1:]) for key in keys]
+        figures = [
+            mean_and_deviation(group.values(k), *COLUMNS[k][1:]) if k in COLUMNS else _setup(group) for k in keys
+        ]
         table.append([group.strategy, *(getattr(group, name) for name in varying), seeds, *figures])
     if reference is not None:
         table[0].append(f"ACC less {reference} (95% interval)")
@@ -117,6 +129,20 @@ def rows(
             )
             row.append(UNDEFINED if mean is None else f"{100 * mean:+z.2f}{interval}")
     return table
+
+
+def _figures(groups: Sequence[Group]) -> list[str]:
+    return [key for key in COLUMNS if key in FIGURES or any(group.values(key) for group in groups)]
+
+
+def _setup(group: Group) -> str:
+    """What makes a comparison unequal, if anything does."""
+    run = next(iter(group.runs.values()))
+    settings = run["settings"]
+    if "optimizer" not in settings:
+        return UNDEFINED
+    marks = ["one head"] * (settings.get("heads") == "one") + ["untuned"] * (not is_tuned(run))
+    return ", ".join([f"{settings['optimizer']} {settings.get('lr')}", *marks])
 
 
 def printable(text: str) -> str:
@@ -172,16 +198,15 @@ def as_csv(groups: Sequence[Group], reference: str) -> str:
     """Unrounded figures in the result file's units. A name that a spreadsheet would run gets a leading apostrophe."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    figures = [f"{key}_{part}" for key in COLUMNS for part in ("mean", "std")]
-    writer.writerow(
-        ["strategy", "benchmark", "protocol", "seeds", "failed", *figures, "acc_difference", "half_interval"]
-    )
+    keys = _figures(groups)
+    figures = [f"{key}_{part}" for key in keys for part in ("mean", "std")]
+    last = ["acc_difference", "half_interval", "optimizer"]
+    writer.writerow(["strategy", "benchmark", "protocol", "seeds", "failed", *figures, *last])
     for group, difference in zip(groups, differences(groups, reference), strict=True):
-        names = [
-            re.sub(r"^(?=\s*[=+\-@])", "'", printable(n)) for n in (group.strategy, group.benchmark, group.protocol)
-        ]
+        texts = (group.strategy, group.benchmark, group.protocol, _setup(group))
+        *names, setup = (re.sub(r"^(?=\s*[=+\-@])", "'", printable(text)) for text in texts)
         row: list[object] = [*names, len(group.finished), len(group.runs) - len(group.finished)]
-        for values in map(group.values, COLUMNS):
+        for values in map(group.values, keys):
             row += [fmean(values) if values else None, stdev(values) if len(values) > 1 else None]
-        writer.writerow([*row, *(difference or (None, None))])
+        writer.writerow([*row, *(difference or (None, None)), setup])
     return text.getvalue()

@@ -10,13 +10,15 @@ from avalanche.core import SupervisedPlugin
 from avalanche_ext.arguments import Common
 from avalanche_ext.compat.overrides import override
 from avalanche_ext.errors import InputError
-from avalanche_ext.inspection.heads import unwrapped
+from avalanche_ext.inspection.heads import TaskDescription, grow, unwrapped
 from avalanche_ext.parts.part import Part
 from avalanche_ext.plugins.combinations import check_combination, check_experience_size
+from avalanche_ext.plugins.dispatch import Dispatcher
 from avalanche_ext.plugins.learner import Learner
 from avalanche_ext.plugins.part_list import PartList
-from avalanche_ext.plugins.routing import Router
+from avalanche_ext.training.experiences import classes
 from avalanche_ext.training.host import Host
+from avalanche_ext.training.loop import Loop
 
 
 @dataclass(kw_only=True, eq=False)
@@ -35,13 +37,13 @@ class Callbacks(Common, SupervisedPlugin):
     def _attach(self, strategy: Host) -> Learner:
         """Done at each call, because loading one of Avalanche's checkpoints moves a plugin to another object."""
         check_combination(self, Callbacks, strategy)
-        learner = self._learner = self._learner or Learner(strategy, self._parts)
+        learner = self._learner = self._learner or Learner(strategy, self._parts, self.infer_task)
         if unwrapped(strategy.model) is not learner.heads.model:
             raise InputError(f"This {type(self).__name__} holds another model's tasks. Build one for each model.")
-        learner.strategy, router = strategy, Router(learner)
+        learner.strategy, dispatcher = strategy, Dispatcher(learner)
         wrappers: dict[str, Callable[..., Any]] = {
-            "forward": router.forward,
-            "_eval_exp": router.evaluate_experience,
+            "forward": dispatcher.forward,
+            "_eval_exp": dispatcher.evaluate_experience,
             "model_adaptation": self._adapt_only_in_training,
             "make_optimizer": self._leave_the_optimizer,
             "_before_training_exp": self._open_task,
@@ -57,7 +59,12 @@ class Callbacks(Common, SupervisedPlugin):
         return self._learner
 
     def _adapt_only_in_training(self, adapt: Callable[..., torch.nn.Module], *args: Any) -> torch.nn.Module:
-        strategy = self._attached.strategy
+        learner, strategy = self._attached, self._attached.strategy
+        label, by_own_label = learner.runner.as_task, learner.heads.grows and not isinstance(strategy, Loop)
+        if strategy.is_training and label is not None and by_own_label:
+            task = TaskDescription(label, classes(strategy.experience), strategy.experience)
+            grow(strategy.model, task, strategy.device, learner.seed)
+            return strategy.model
         return adapt(*args) if strategy.is_training else strategy.model
 
     def _leave_the_optimizer(self, make: Callable[..., None], **kwargs: Any) -> None:
@@ -73,10 +80,10 @@ class Callbacks(Common, SupervisedPlugin):
             if unlabelled and not self.works_without_labels:
                 raise InputError(
                     f"{type(self).__name__.removesuffix('Plugin')} needs task labels, but this is a second experience "
-                    "with label 0. Build the benchmark with return_task_id=True, or pass allow_revisit=True to train "
-                    "task 0 further."
+                    "with label 0. Pass infer_task=True to do without labels, build the benchmark with "
+                    "return_task_id=True, or pass allow_revisit=True to train task 0 further."
                 )
-            if self.works_without_labels:
+            if self.works_without_labels or self.infer_task:
                 check_experience_size(self, learner.strategy, unlabelled)
             learner.open(label, unlabelled)
             prepare(**kwargs)

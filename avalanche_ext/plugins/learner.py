@@ -39,11 +39,11 @@ class _Opened(NamedTuple):
 class Learner:
     """`finished` is replaced whole when a task ends, so another thread may read it at any time."""
 
-    def __init__(self, strategy: Host, parts: PartList) -> None:
+    def __init__(self, strategy: Host, parts: PartList, infers_task: bool) -> None:
         self.strategy, self.parts = strategy, parts
         strategy.model.to(strategy.device)
         self.runner = strategy.runner if isinstance(strategy, Loop) else ModelRunner(strategy.model, strategy.device)
-        self.heads = self.runner.heads
+        self.heads, self.runner.as_task = self.runner.heads, 0 if infers_task else None
         self.finished = FinishedTasks(Store(strategy.device), self.runner.call)
         self.plan: Plan | None = None
         self.task: CurrentTask | None = None
@@ -83,10 +83,12 @@ class Learner:
         if isinstance(self.strategy, Loop):
             self.strategy.seed = progress.seed
         self.finished, self.plan, self._experiences, self._norms = progress.finished, progress.plan, 0, []
-        self.runner.has_seen_labels = any(self.finished.store.labels)
+        self.runner.has_seen_labels = any(self.finished.store.labels) and self.finished.router is None
 
     def next_label(self) -> int:
         """Finished tasks beside a new one count as replay."""
+        if self.runner.as_task is not None:
+            return max((visit["task"] + 1 for visit in self.finished.history), default=0)
         labels = list(self.runner.by_task(self.strategy.experience))
         new = [label for label in labels if label not in self.finished] or labels
         if len(new) > 1:
@@ -100,13 +102,18 @@ class Learner:
         """Before the data and the model are adapted."""
         if self.finished.history and self.plan is None:
             raise InputError("This state was saved with inference_only=True, so it cannot train on. Load a whole one.")
+        infers_task, router = self.runner.as_task is not None, self.finished.router
+        if self.finished.store.labels and infers_task != (router is not None):
+            raise InputError(f"The finished tasks were trained with infer_task={not infers_task}. Pass the same.")
         for latest in self.finished.store.labels[-1:]:
             self.finished.verify(latest)
+        self.runner.as_task = label if infers_task else None
         experience, progress = self.runner.by_task(self.strategy.experience)[label], self.progress()
         visit = Visit(task=label, classes=classes(experience) if self.heads.grows else [])
         backup = ModelBackup(self.heads, progress, label)
-        self._opened = _Opened(visit, unlabelled, TaskData(self.strategy, label), progress, backup)
-        self.runner.has_seen_labels |= label != 0
+        data = TaskData(self.strategy, None if infers_task else label)
+        self._opened = _Opened(visit, unlabelled, data, progress, backup)
+        self.runner.has_seen_labels |= label != 0 and not infers_task
         self.runner.enter(self.strategy.experience, self.strategy.train_mb_size)
         self.runner.default_task = label
 

@@ -13,6 +13,7 @@ from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.parts.part import Part
+from avalanche_ext.parts.routing import FitRouter
 from avalanche_ext.plugins import forgetting, saving
 from avalanche_ext.plugins.callbacks import Callbacks
 from avalanche_ext.plugins.learner import Learner
@@ -35,14 +36,21 @@ class MethodPlugin(Callbacks):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set_parts(PartList([*self.parts(), *self.extra_parts]))
+        routing = [FitRouter(self.router_size)] if self.infer_task else []
+        self._set_parts(PartList([*self.parts(), *routing, *self.extra_parts]))
 
     def parts(self) -> list[Part]:
         raise NotImplementedError
 
-    def predict(self, x: Nest, task: int | Sequence[int] | Tensor) -> Tensor:
-        """The logits of a finished task, or of one per row. Safe from many threads, also while a task trains."""
+    def predict(self, x: Nest, task: int | Sequence[int] | Tensor | None = None) -> Tensor:
+        """The logits of a finished task, or of one per row. With `infer_task` and no task, log-probabilities of all
+        classes seen. Safe from many threads, also while a task trains.
+        """
         return self._finished.predict(x, task)
+
+    def task_probabilities(self, x: Nest) -> Tensor:
+        """With `infer_task`: for each row, how likely each of `finished_tasks()` is."""
+        return self._finished.task_probabilities(x)
 
     def finished_tasks(self) -> list[int]:
         """Their labels, the latest last."""
@@ -71,11 +79,11 @@ class MethodPlugin(Callbacks):
 
     def inference_bytes(self) -> int:
         """All that must be stored to predict on every task, as really encoded."""
-        return self._finished.store.nbytes()
+        return self._finished.nbytes()
 
     def training_bytes(self) -> int:
         """All that learning one more task needs: also the initial weights, bases and kept samples."""
-        return stored_bytes([self._finished.store.tree(), self._learner and self._learner.plan, self._parts.states()])
+        return stored_bytes([self._finished.tree(), self._learner and self._learner.plan, self._parts.states()])
 
     def fullness(self) -> dict[str, float]:
         """For each weight that tasks share, the part that finished tasks have used up."""

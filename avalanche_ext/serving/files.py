@@ -21,6 +21,7 @@ from avalanche_ext.inspection.heads import Heads, TaskDescription, grow, unwrapp
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving.fingerprints import ANY_MACHINE
 from avalanche_ext.serving.finished import FinishedTasks, Outline, Visit
+from avalanche_ext.serving.router import Router
 from avalanche_ext.store.file import load_tree
 from avalanche_ext.store.migrations import migrated
 from avalanche_ext.store.tasks import Store
@@ -33,7 +34,7 @@ def as_tree(finished: FinishedTasks) -> dict[str, Any]:
         for task in finished.outlines.keys() - finished.fingerprints.keys():
             finished.record(task)
     return {
-        "store": finished.store.tree(),
+        **finished.tree(),
         "history": finished.history,
         "tasks": {t: {"inputs": o.inputs, "attributes": o.attributes} for t, o in finished.outlines.items()},
         "attributes": finished.attributes,
@@ -72,7 +73,8 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
     if extra := [name for name in outlines[store.labels[-1]].model if name not in store.tasks[store.labels[-1]]]:
         raise StateFileError(f"the file lacks {', '.join(extra[:5])}. {_FIX}")
     store.check_coded_blocks()
-    finished = FinishedTasks(store, ModelCall(model), outlines, tree["history"], tree["attributes"], tree["checks"])
+    rest = tree["history"], tree["attributes"], tree["checks"], tree["router"] and Router(**tree["router"])
+    finished = FinishedTasks(store, ModelCall(model), outlines, *rest)
     with private_randomness(device):
         for task in store.labels:
             try:

@@ -1,29 +1,32 @@
 """Finished tasks as values: stored weights, and a private copy of the module tree for each."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
 from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
 
-from avalanche_ext.core.tree import Values
+from avalanche_ext.core.tree import Values, stored_bytes
 from avalanche_ext.errors import InputError, UnsafeModelError
 from avalanche_ext.inspection.attributes import Attributes
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.copies import rewritten_tensors, with_values
+from avalanche_ext.inspection.embedding import embeddings
 from avalanche_ext.inspection.examples import Form, made_up
 from avalanche_ext.inspection.heads import merge
 from avalanche_ext.inspection.nests import Nest, logits_of, row_count, take_rows, to_device
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving import fingerprints
 from avalanche_ext.serving.fingerprints import SAME_MACHINE
+from avalanche_ext.serving.router import Router, described
+from avalanche_ext.store.cache import MODELS
 from avalanche_ext.store.tasks import Store
 
-MAX_IDLE = 64
+MAX_IDLE = 256
 
 
 class Visit(TypedDict):
@@ -42,7 +45,7 @@ class Outline(NamedTuple):
 
 
 class _Network(NamedTuple):
-    task: int
+    task: int | None  # None for the router's
     model: NamedTensors
     rewritten: Values  # what a call may overwrite, to put back afterwards
 
@@ -59,14 +62,17 @@ class FinishedTasks:
     history: list[Visit] = field(default_factory=list)
     attributes: Attributes = field(default_factory=dict)  # the first values of those that some outline changes
     fingerprints: dict[int, Tensor | None] = field(default_factory=dict)  # None where none can be taken
+    router: Router | None = None
 
     def __post_init__(self) -> None:
         self._idle: list[_Network] = []
         self._lock = threading.Lock()
         self._verified: set[int] = set()
+        if self.router is not None:  # Any batch may need any task.
+            self.store.cache.models = len(self.outlines) + MODELS
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FinishedTasks, (self.store, self.call, self.outlines, self.history, self.attributes, self.fingerprints)
+        return FinishedTasks, tuple(getattr(self, declared.name) for declared in fields(self))
 
     def __contains__(self, task: object) -> bool:
         return task in self.store
@@ -80,8 +86,10 @@ class FinishedTasks:
         return int(label)
 
     def predict(self, x: Nest, task: object) -> Tensor:
-        """The logits under one task, or under one task per row."""
+        """The logits under one task, or under one task per row. With no task, log-probabilities of all classes."""
         x, device = to_device(x, self.store.device), self.store.device
+        if task is None:
+            return self.routed(x, lambda rows, label: self._logits(take_rows(x, rows), label))
         is_per_row = isinstance(task, list | tuple) or getattr(task, "ndim", 0) > 0
         labels = torch.as_tensor(task).flatten() if is_per_row else None
         if labels is None or len(labels) == 1:
@@ -90,6 +98,41 @@ class FinishedTasks:
             raise InputError(f"There are {len(labels)} tasks for {row_count(x)} rows. Give one task, or one per row.")
         rows = {self.label(label): (labels == label).nonzero().flatten().to(device) for label in labels.unique()}
         return merge([self._logits(take_rows(x, own), label) for label, own in rows.items()], list(rows.values()))
+
+    def routed(self, x: Nest, run: Callable[[Tensor, int], Nest]) -> Nest:
+        """`run(rows, task)` gives a task's outputs on some of the rows."""
+        evidence = self.evidence(x)
+        assert self.router is not None
+        return self.router.combine(evidence, run)
+
+    def task_probabilities(self, x: Nest) -> Tensor:
+        return self.evidence(to_device(x, self.store.device)).logsumexp(2).exp()
+
+    def evidence(self, x: Nest) -> Tensor:
+        if self.router is None or list(self.router.columns) != self.store.labels:
+            raise InputError(
+                "Without a task, predicting needs a finished task, and `infer_task=True` from the first task on. "
+                "Train with that, or give the task."
+            )
+        with torch.autocast(self.store.device.type, enabled=False):
+            return self.router.evidence(self.features(x))
+
+    def features(self, x: Nest) -> Tensor:
+        """What the router reads."""
+        assert self.router is not None
+        how = self.router.features
+
+        def embed() -> list[Tensor]:
+            with self._borrowed(None) as model:
+                return embeddings(model, how["layers"], x, lambda: self.call(model.model, x, self.store.labels[0]))
+
+        return described(how, x, embed)
+
+    def nbytes(self) -> int:
+        return stored_bytes(self.tree())
+
+    def tree(self) -> dict[str, Any]:
+        return {"store": self.store.tree(), "router": self.router and self.router.tree()}
 
     def _logits(self, x: Nest, task: int) -> Tensor:
         with self.network(task) as model, torch.no_grad():
@@ -101,7 +144,7 @@ class FinishedTasks:
         if task not in self._verified:
             self.verify(task)
         with self._borrowed(task) as model:
-            yield model
+            yield model.model
 
     def copy(self, task: int, values: Mapping[str, Tensor]) -> NamedTensors:
         """A new copy of the task's model, with `values` in place of its own."""
@@ -129,26 +172,29 @@ class FinishedTasks:
 
     def without(self, task: int, store: Store) -> "FinishedTasks":
         outlines, kept = ({t: v for t, v in by.items() if t != task} for by in (self.outlines, self.fingerprints))
-        return replace(self, store=store, outlines=outlines, fingerprints=kept)  # type: ignore[arg-type]
+        router = self.router and self.router.without(task)
+        return replace(self, store=store, outlines=outlines, fingerprints=kept, router=router)  # type: ignore[arg-type]
 
     def _fingerprint(self, task: int) -> Tensor | None:
         device = self.store.device
         with self._borrowed(task) as model, torch.no_grad(), torch.autocast(device.type, enabled=False):
             with suppress(Exception):
-                return fingerprints.of(logits_of(self.call(model, made_up(self.outlines[task].inputs, device), task)))
+                x = made_up(self.outlines[task].inputs, device)
+                return fingerprints.of(logits_of(self.call(model.model, x, task)))
             return None
 
     @contextmanager
-    def _borrowed(self, task: int) -> Iterator[nn.Module]:
+    def _borrowed(self, task: int | None) -> Iterator[NamedTensors]:
         with self._lock:
             at = next((index for index, idle in enumerate(self._idle) if idle.task == task), None)
             network = None if at is None else self._idle.pop(at)
         if network is None:
             with torch.inference_mode(False):  # A caller's inference mode must not stay with the network.
-                model = self.copy(task, {})
+                values = self.router.features["values"] if task is None and self.router else {}
+                model = self.copy(self.store.labels[0] if task is None else task, values)
                 model.model.eval()
                 network = _Network(task, model, {n: model[n].detach().clone() for n in rewritten_tensors(model)})
-        yield network.model.model
+        yield network.model
         network.model.assign(network.rewritten)
         cache = self.store.cache
         with self._lock:

@@ -13,6 +13,7 @@ from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.serving import files
 from avalanche_ext.serving.finished import FinishedTasks
+from avalanche_ext.serving.router import Router
 from avalanche_ext.store.tasks import Store
 
 
@@ -24,7 +25,9 @@ def load(path: str | os.PathLike[str], model: nn.Module) -> "TaskModels":
 
 
 class TaskModels(nn.Module):
-    """`module(x, task)` gives logits, under one task or one per row. It is safe from many threads."""
+    """`module(x, task)` gives logits, under one task or one per row. Tasks that were trained with `infer_task` also
+    answer `module(x)`. It is safe from many threads.
+    """
 
     def __init__(self, finished: FinishedTasks) -> None:
         super().__init__()
@@ -33,8 +36,11 @@ class TaskModels(nn.Module):
     def finished_tasks(self) -> list[int]:
         return self._finished.store.labels
 
-    def forward(self, x: Nest, task: object) -> Tensor:
+    def forward(self, x: Nest, task: object = None) -> Tensor:
         return self._finished.predict(x, task)
+
+    def task_probabilities(self, x: Nest) -> Tensor:
+        return self._finished.task_probabilities(x)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The weights are no parameters, so `to` has to move them here."""
@@ -48,6 +54,7 @@ class TaskModels(nn.Module):
             def move(leaf: object) -> object:
                 return copies.setdefault(id(leaf), leaf.to(moved.device)) if isinstance(leaf, Tensor) else leaf
 
-            store = Store.from_tree(map_leaves(store.tree(), move), moved.device)
-            self._finished = replace(self._finished, store=store, fingerprints={})
+            tree = map_leaves(self._finished.tree(), move)
+            store, router = Store.from_tree(tree["store"], moved.device), tree["router"] and Router(**tree["router"])
+            self._finished = replace(self._finished, store=store, router=router, fingerprints={})
         return self

@@ -9,6 +9,7 @@ from torch import Tensor
 
 MIN_BYTES = 32 * 2**20
 MODELS = 3
+MAX_BYTES_FOR_MORE = 2**31
 
 
 class Cache:
@@ -18,6 +19,7 @@ class Cache:
         self._values: OrderedDict[Hashable, Tensor] = OrderedDict()
         self._lock = threading.Lock()
         self.nbytes = self.model_bytes = 0
+        self.models = MODELS  # how many tasks are expected in use at once
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, ()
@@ -27,7 +29,7 @@ class Cache:
 
     @property
     def limit(self) -> int:
-        return max(MIN_BYTES, MODELS * self.model_bytes)
+        return max(MIN_BYTES, MODELS * self.model_bytes, min(MAX_BYTES_FOR_MORE, self.models * self.model_bytes))
 
     def get(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         with self._lock:

@@ -46,9 +46,15 @@ class ContinualStrategy(Loop, SupervisedTemplate):
         self.method.__getstate__()  # A task that is trained is stored first.
         return super().__getstate__()
 
-    def predict(self, x: Nest, task: int | Sequence[int] | Tensor) -> Tensor:
-        """The logits of a finished task, or of one per row. Safe from many threads, also while a task trains."""
+    def predict(self, x: Nest, task: int | Sequence[int] | Tensor | None = None) -> Tensor:
+        """The logits of a finished task, or of one per row. With `infer_task` and no task, log-probabilities of all
+        classes seen. Safe from many threads, also while a task trains.
+        """
         return self.method.predict(x, task)
+
+    def task_probabilities(self, x: Nest) -> Tensor:
+        """With `infer_task`: for each row, how likely each of `finished_tasks()` is."""
+        return self.method.task_probabilities(x)
 
     def finished_tasks(self) -> list[int]:
         return self.method.finished_tasks()

@@ -9,6 +9,7 @@ from avalanche_ext.streams.papers import (
     mini_imagenet,
     permuted_digits,
     pmnist,
+    split_mnist,
     tiny_imagenet,
 )
 
@@ -27,5 +28,6 @@ __all__ = [
     "mixed",
     "permuted_digits",
     "pmnist",
+    "split_mnist",
     "tiny_imagenet",
 ]

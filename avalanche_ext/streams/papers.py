@@ -42,6 +42,11 @@ def pmnist(data: Data = None, tasks: int = 10, seed: int = 0) -> CLScenario:
     return _permutations(load("mnist", data), tasks, seed)
 
 
+def split_mnist(data: Data = None, tasks: int | None = None) -> CLScenario:
+    """MNIST in five tasks: 0 and 1, 2 and 3, and so on."""
+    return make_benchmark(by_classes(load("mnist", data), first(torch.arange(10).split(2), tasks)))
+
+
 def cifar100(
     data: Data = None, tasks: int | None = None, seed: int = 0, classes_per_task: int = 10, released: bool = False
 ) -> CLScenario:

@@ -36,12 +36,13 @@ class Caller:
             return own
         if self.is_plain:
             return runner.run(strategy.model, batch[0], self.task)
-        kept = strategy.mbatch, runner.default_task
+        kept = strategy.mbatch, runner.default_task, runner.as_task
         strategy.mbatch, runner.default_task = self._completed(batch), self.task
+        runner.as_task = None if runner.as_task is None else self.task
         try:
             return self._forward()
         finally:
-            strategy.mbatch, runner.default_task = kept
+            strategy.mbatch, runner.default_task, runner.as_task = kept
 
     def loss(self, batch: Batch, outputs: Nest) -> Tensor:
         strategy, kept = self.strategy, (self.strategy.mbatch, self.strategy.mb_output)
@@ -67,10 +68,10 @@ class Caller:
             attributes.update(kept)
 
     def _completed(self, batch: Batch) -> Batch:
-        if self.example is None or len(batch) >= len(self.example):
-            return batch
-        rows = torch.arange(row_count(batch)) % row_count(self.example)
-        batch = [*batch, *take_rows(self.example[len(batch) :], rows)]
-        if self.runner.has_labels(batch):
-            batch[-1] = torch.full_like(batch[-1], self.task)
+        is_short = self.example is not None and len(batch) < len(self.example)
+        if self.example is not None and is_short:
+            rows = torch.arange(row_count(batch)) % row_count(self.example)
+            batch = [*batch, *take_rows(self.example[len(batch) :], rows)]
+        if (is_short or self.runner.as_task is not None) and self.runner.has_labels(batch):
+            batch = [*batch[:-1], torch.full_like(batch[-1], self.task)]
         return batch

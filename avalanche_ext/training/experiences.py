@@ -54,9 +54,11 @@ def task_labels(experience: Any) -> list[int]:
 
 
 def classes(experience: Any) -> list[int]:
-    dataset = experience.dataset
-    targets = attribute_values(dataset.targets) if hasattr(dataset, "targets") else _column(dataset, 1)
-    return targets.unique().tolist()
+    return classes_of(experience.dataset).unique().tolist()
+
+
+def classes_of(dataset: AvalancheDataset) -> Tensor:
+    return attribute_values(dataset.targets) if hasattr(dataset, "targets") else _column(dataset, 1)
 
 
 def by_task(experience: Any, expect_mixed: bool = False) -> dict[int, Any]:

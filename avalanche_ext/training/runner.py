@@ -22,10 +22,13 @@ class ModelRunner:
         self.autocast_dtype: torch.dtype | None = None
         self.default_task = 0  # of a batch without labels
         self.has_seen_labels = False
+        self.as_task: int | None = None  # if set, every sample counts as this task's, whatever its label
         self._last_column_is_label, self._single_rows_learn = True, False
         self._known: tuple[object, list[int]] = (None, [])
 
     def by_task(self, experience: Any) -> dict[int, Any]:
+        if self.as_task is not None:
+            return {self.as_task: experience}
         return by_task(experience, self.call.is_multi_task or self.has_seen_labels)
 
     def enter(self, experience: Any, batch_size: int) -> None:
@@ -59,6 +62,8 @@ class ModelRunner:
         return self._last_column_is_label and len(batch) > 2 and is_label_column(batch[-1])
 
     def tasks_of(self, batch: Batch) -> list[int]:
+        if self.as_task is not None:
+            return [self.as_task]
         if self._known[0] is batch[-1]:
             return self._known[1]
         return sorted(set(batch[-1].tolist())) if self.has_labels(batch) else [self.default_task]

@@ -17,7 +17,8 @@ MAX_SAMPLE_BYTES = 16 * 2**20
 class TaskData:
     """Samples come without augmentation, and at random, because experiences are often sorted by class."""
 
-    def __init__(self, strategy: Host, task: int) -> None:
+    def __init__(self, strategy: Host, task: int | None) -> None:
+        """With no `task`, samples count whatever their task label."""
         self._strategy, self._task = strategy, task
         self._filtered: tuple[object, AvalancheDataset] = (None, None)
         self.fixed_size: int | None = None  # for a model that takes batches of one size only
@@ -26,7 +27,7 @@ class TaskData:
     def dataset(self) -> AvalancheDataset:
         """The strategy's training data, less other tasks' samples."""
         if self._filtered[0] is not (adapted := self._strategy.adapted_dataset):
-            self._filtered = adapted, of_task(adapted, self._task).eval()
+            self._filtered = adapted, (adapted if self._task is None else of_task(adapted, self._task)).eval()
         return self._filtered[1]
 
     def train_on(self, dataset: AvalancheDataset) -> None:
@@ -40,8 +41,8 @@ class TaskData:
             for stream in self._strategy._eval_streams
             for experience in stream
             if experience.logging().origin_stream.name.lower().startswith("val")
-            for label, part in by_task(experience).items()
-            if label == self._task
+            for label, part in (by_task(experience) if self._task is not None else {None: experience}).items()
+            if label == self._task and (label is not None or experience.logging().current_experience == position)
         ]
         return min(matches, key=lambda match: match[0])[1].eval() if matches else None
 
@@ -59,7 +60,9 @@ class TaskData:
 
     def batches(self, count: int, most: int, with_gradients: bool = False) -> Iterator[Batch]:
         """Up to `count` samples, in batches of at most `most`."""
-        order = torch.randperm(len(self.dataset))[:count]
+        return self.batches_of(torch.randperm(len(self.dataset))[:count], most, with_gradients)
+
+    def batches_of(self, order: Tensor, most: int, with_gradients: bool = False) -> Iterator[Batch]:
         for batch in read_rows(self.dataset, [order[rows] for rows in self._rows(len(order), most, with_gradients)]):
             yield to_device(list(batch), self._strategy.device)
 

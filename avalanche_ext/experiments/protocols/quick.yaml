@@ -26,6 +26,7 @@ permuted-digits:
 pmnist:
   model: mlp
   epochs: 3
+  domain: {router_size: 1000}
   strategies:
     ewc: {lr: 0.001, ewc_lambda: 100}
     gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
@@ -39,6 +40,10 @@ pmnist:
     stil: {lr: 0.001, energy: 0.99}
     stil+: {lr: 0.003}
     wsn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
+
+split-mnist:
+  model: mlp
+  epochs: 3
 
 femnist10:
   model: mlp

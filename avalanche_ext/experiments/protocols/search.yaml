@@ -47,3 +47,33 @@ gem:
   - {<<: *sgd_fast, memory_strength: 0.5}
   - {<<: *adam_fast, memory_strength: 0.1}
   - {<<: *adam, memory_strength: 0}
+agem: &rehearsing [*adam, *sgd, *sgd_fast, *adam_fast, *adam_slow, *adam_faster]
+replay: *rehearsing
+der:
+  - {<<: *adam, alpha: 0.1, beta: 0.5}
+  - {<<: *sgd, alpha: 0.5, beta: 0.5}
+  - {<<: *sgd, alpha: 0.1, beta: 1}
+  - {<<: *adam, alpha: 0.5, beta: 1}
+  - {<<: *adam_fast, alpha: 0.1, beta: 0.5}
+  - {<<: *adam_slow, alpha: 1, beta: 0.5}
+si:
+  - {<<: *sgd, si_lambda: 1}
+  - {<<: *adam, si_lambda: 1}
+  - {<<: *adam, si_lambda: 30}
+  - {<<: *sgd, si_lambda: 0.1}
+  - {<<: *adam_fast, si_lambda: 300}
+  - {<<: *sgd, si_lambda: 10}
+mas:
+  - {<<: *sgd, lambda_reg: 0.1}
+  - {<<: *adam, lambda_reg: 0.1}
+  - {<<: *adam, lambda_reg: 1}
+  - {<<: *adam_fast, lambda_reg: 10}
+  - {<<: *sgd, lambda_reg: 0.01}
+  - {<<: *adam, lambda_reg: 0.01}
+packnet:
+  - {<<: *adam_fast, prune_proportion: 0.75}
+  - {<<: *adam, prune_proportion: 0.85}
+  - {<<: *sgd_fast, prune_proportion: 0.75}
+  - {<<: *adam_fast, prune_proportion: 0.9}
+  - {<<: *adam, prune_proportion: 0.6}
+  - {<<: *adam_faster, prune_proportion: 0.85}

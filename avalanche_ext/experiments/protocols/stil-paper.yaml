@@ -24,6 +24,7 @@ pmnist: # Ours: all of MNIST. We take Appendix B's 6,000 training samples as a m
   lr: 0.01
   energy: [0.95, 0.99, 0.99]
   schedule: constant # released. In five epochs no plateau can end.
+  domain: {router_size: 1000} # ours
 
 cifar100:
   model: alexnet

@@ -15,7 +15,7 @@ from avalanche_ext.training.experiences import classes
 from avalanche_ext.training.host import Batch
 
 
-class Router:
+class Dispatcher:
     """Only the task in progress ever runs on the live model, and only while it trains."""
 
     def __init__(self, learner: Learner) -> None:
@@ -26,7 +26,9 @@ class Router:
         strategy, runner = self._learner.strategy, self._learner.runner
         batch = strategy.mbatch
         tasks = runner.tasks_of(batch)
-        if len(tasks) == 1:
+        if self._infers_task:
+            outputs = self._learner.finished.routed(batch[0], lambda rows, t: self._outputs(take_rows(batch, rows), t))
+        elif len(tasks) == 1:
             outputs = self._outputs(batch, tasks[0])
         else:
             rows = [(batch[-1] == task).nonzero().flatten() for task in tasks]
@@ -36,13 +38,19 @@ class Router:
     def evaluate_experience(self, evaluate: Callable[..., None], **kwargs: Any) -> None:
         """While an experience of one task is evaluated, `strategy.model` is that task's network."""
         runner, strategy = self._learner.runner, self._learner.strategy
-        labels = list(runner.by_task(strategy.experience))
+        labels = [] if self._infers_task else list(runner.by_task(strategy.experience))
         try:
             with runner.keeping_place(), self._showing(labels[0]) if len(labels) == 1 else nullcontext() as self._shown:
                 runner.enter(strategy.experience, strategy.eval_mb_size)
                 evaluate(**kwargs)
         finally:
             self._shown = None
+
+    @property
+    def _infers_task(self) -> bool:
+        """The router does not know a task in progress yet, so meanwhile that task answers for all."""
+        learner = self._learner
+        return learner.runner.as_task is not None and learner.task is None and bool(learner.finished.store.tasks)
 
     def _outputs(self, batch: Batch, label: int) -> Nest:
         is_training, current = self._learner.strategy.is_training, self._learner.task

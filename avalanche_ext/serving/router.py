@@ -1,0 +1,107 @@
+"""Which task does an input belong to? A linear discriminant on fixed features says, class by class."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Literal, NotRequired, TypedDict
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from avalanche_ext.core import features
+from avalanche_ext.core.tree import Values
+from avalanche_ext.inspection.heads import ABSENT_CLASS, merge
+from avalanche_ext.inspection.nests import Nest, logits_of
+
+# Gaussians of many dimensions are far too sure of themselves.
+TRUST = 0.35
+MAX_TASKS_RUN = 3
+MIN_PROBABILITY = 0.01
+
+
+class Features(TypedDict):
+    kind: Literal["inputs", "patches", "network"]
+    size: int
+    filters: NotRequired[list[Tensor]]  # of patches
+    layers: NotRequired[list[str]]  # network: where it is read,
+    values: NotRequired[Values]  # and its tensors
+    centre: NotRequired[Tensor]
+    scale: NotRequired[Tensor]
+
+
+class Columns(TypedDict):
+    """One task's part of the discriminant."""
+
+    classes: list[int]
+    weights: Tensor
+    biases: Tensor
+    outputs: int  # the width of the task's logits, or 0 if they are no scores of its classes
+
+
+def described(how: Features, x: Nest, embed: Callable[[], list[Tensor]]) -> Tensor:
+    """The rows that the discriminant reads. `embed` runs the network."""
+    with torch.no_grad():
+        if how["kind"] == "patches":
+            return features.pooled_patches(x, *how["filters"])
+        raw = features.flattened(x) if how["kind"] == "inputs" else torch.cat(embed(), 1)
+        return features.expanded((raw - how["centre"]) / how["scale"], how["size"])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Router:
+    features: Features
+    columns: dict[int, Columns]  # by task, the latest last
+
+    def tree(self) -> dict[str, Any]:
+        return {declared.name: getattr(self, declared.name) for declared in fields(self)}
+
+    def without(self, task: int) -> "Router | None":
+        others = {other: columns for other, columns in self.columns.items() if other != task}
+        return replace(self, columns=others) if others else None
+
+    def evidence(self, rows: Tensor) -> Tensor:
+        """Log-probabilities as (rows, tasks, a task's classes). Places that a task lacks are minus infinity."""
+        weights, biases, _ = self._table
+        scores = TRUST * torch.addmm(biases.flatten(), rows, weights.T)
+        return scores.log_softmax(1).unflatten(1, biases.shape)
+
+    def combine(self, evidence: Tensor, run: Callable[[Tensor, int], Nest]) -> Nest:
+        """Log-probabilities of all classes, from the likeliest tasks' networks. `run(rows, task)` gives their outputs.
+
+        Outputs that are no class scores cannot be mixed, so each row gets its likeliest task's.
+        """
+        tasks, by_task = list(self.columns), evidence.logsumexp(2)
+        if not all(columns["outputs"] for columns in self.columns.values()):
+            best = by_task.argmax(1)
+            rows = {tasks[at]: (best == at).nonzero().flatten() for at in best.unique().tolist()}
+            return merge([run(own, task) for task, own in rows.items()], list(rows.values()))
+        likeliest, places = by_task.topk(min(MAX_TASKS_RUN, len(tasks)))
+        is_run = likeliest >= likeliest[:, :1] + math.log(MIN_PROBABILITY)
+        scores = evidence.clone()
+        for at in places[is_run].unique().tolist():
+            own, classes = ((places == at) & is_run).any(1).nonzero().flatten(), self.columns[tasks[at]]["classes"]
+            said, routed = logits_of(run(own, tasks[at]))[:, classes].float(), evidence[own, at, : len(classes)]
+            # A task gains as far as its network agrees with the router more than a guess would.
+            agreed = (routed + said.log_softmax(1)).logsumexp(1, keepdim=True) + math.log(len(classes))
+            votes = said + routed.softmax(1).log1p()  # Among one task's classes, the router at most doubles the odds.
+            scores[own, at, : len(classes)] = agreed + votes.log_softmax(1)
+        return self.by_class(scores - scores.logsumexp((1, 2), keepdim=True))
+
+    def by_class(self, scores: Tensor) -> Tensor:
+        """A class that several tasks have gets the sum of their probabilities."""
+        width, scores = max(columns["outputs"] for columns in self.columns.values()), scores.flatten(1)
+        classes = self._table[2].flatten().expand_as(scores)
+        blank = scores.new_full((len(scores), width), ABSENT_CLASS)
+        largest = blank.scatter_reduce(1, classes, scores, "amax")
+        shares = torch.zeros_like(blank).scatter_add_(1, classes, (scores - largest.gather(1, classes)).exp())
+        return (largest + shares.log()).clamp_(min=ABSENT_CLASS)
+
+    @cached_property
+    def _table(self) -> tuple[Tensor, Tensor, Tensor]:
+        every = list(self.columns.values())
+        weights = pad_sequence([columns["weights"] for columns in every], True).flatten(0, 1)
+        biases = pad_sequence([columns["biases"] for columns in every], True, -math.inf)
+        classes = pad_sequence([torch.tensor(columns["classes"]) for columns in every], True)
+        return weights, biases, classes.to(weights.device)
