@@ -95,21 +95,27 @@ def fullness(basis: Tensor) -> float:
 class NullSpace:
     """Removes the component in `basis` (groups, width, k), through the smaller of it and its complement."""
 
-    def __init__(self, basis: Tensor) -> None:
+    def __init__(self, basis: Tensor, transposed: bool = False) -> None:
+        self.transposed = transposed
         self.groups, self.width, rank = basis.shape
         self._is_complement = 2 * rank > self.width and self.width <= MAX_DENSE_WIDTH
         vectors = _complement(basis) if self._is_complement else basis
         self._lead = () if self.groups == 1 else (self.groups,)
         self.vectors, self._dtype = vectors.shape[-1], vectors.dtype
-        is_small = self.groups == 1 and vectors.numel() < MIN_PACKED
+        is_small = self.groups == 1 and not transposed and vectors.numel() < MIN_PACKED
         self._small = (vectors[0].contiguous(), vectors[0].T.contiguous()) if is_small else None
         self._into, self._back = _multiplier(vectors), _multiplier(vectors.mT)
 
     def project(self, matrix: Tensor) -> Tensor:
         """A weight-shaped tensor, or input rows (n, width), with every row moved into the null space."""
+        matrix = self.oriented(matrix)
         rows = matrix.reshape(*self._lead, -1, self.width).to(self._dtype)
         inside = self._back(self._into(rows))
-        return (inside if self._is_complement else rows - inside).reshape(matrix.shape).to(matrix.dtype)
+        return self.oriented((inside if self._is_complement else rows - inside).reshape(matrix.shape).to(matrix.dtype))
+
+    def oriented(self, weight: Tensor) -> Tensor:
+        """With a row per output, or back."""
+        return weight.T if self.transposed else weight
 
     def project_in_place(self, matrix: Tensor) -> None:
         if self._small is None or matrix.dim() != 2 or matrix.dtype != self._dtype:

@@ -9,6 +9,13 @@ from avalanche_ext.inspection.nests import Nest, logits_of
 _ON_PROBABILITIES = (nn.BCELoss, nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 
 
+def aligned(model: nn.Module, outputs: Nest, y: Nest) -> tuple[Nest, Nest]:
+    """A Hugging Face model that generates text is given its inputs as labels, and predicts each next one."""
+    if getattr(model, "can_generate", bool)() and not getattr(model.config, "is_encoder_decoder", False):
+        return logits_of(outputs)[:, :-1].transpose(1, 2), y[:, 1:]
+    return outputs, y
+
+
 @dataclass
 class Accuracy:
     """Over one experience. Rows of zeros and ones are one-hot if all of them are, and else several labels each."""

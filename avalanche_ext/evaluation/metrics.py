@@ -7,7 +7,7 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 
 from avalanche_ext.evaluation import scores
-from avalanche_ext.evaluation.accuracy import Accuracy
+from avalanche_ext.evaluation.accuracy import Accuracy, aligned
 from avalanche_ext.inspection.nests import row_count
 
 
@@ -81,7 +81,7 @@ class ContinualMetrics(PluginMetric):
     def after_eval_iteration(self, strategy: Any) -> None:
         self._rows_seen += (rows := row_count(strategy.mb_y))
         if self.score is None:
-            self._accuracy.add(strategy.mb_output, strategy.mb_y)
+            self._accuracy.add(*aligned(strategy.model, strategy.mb_output, strategy.mb_y))
         else:
             self._score_sum += rows * float(
                 torch.as_tensor(self.score(strategy.mb_output, strategy.mb_y)).float().mean()

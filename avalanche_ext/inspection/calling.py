@@ -1,5 +1,10 @@
 """The one way in which a model is called on inputs."""
 
+import inspect
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -21,9 +26,10 @@ class ModelCall:
         self.is_multi_task = isinstance(unwrapped(model), from_avalanche("MultiTaskModule"))
         self._takes_one_label: bool | None = None
 
-    def __call__(self, model: nn.Module, x: Nest, task: int) -> Nest:
+    def __call__(self, model: nn.Module, x: Nest, task: int, labels: Nest = None) -> Nest:
+        """`labels` are for a model that computes its own loss."""
         if not self.is_multi_task:
-            return model(x)
+            return model(x) if labels is None and isinstance(x, torch.Tensor) else _spread(model, x, labels)
         if self._takes_one_label is None:
             self._takes_one_label = _accepts_one_label(unwrapped(model), x, task)
         if self._takes_one_label:
@@ -33,6 +39,27 @@ class ModelCall:
         if len(heads) == 1 and isinstance(outputs, torch.Tensor):
             return outputs[:, : len(heads[0].get_parameter(f"classifiers.{task}.classifier.weight"))]
         return outputs
+
+
+def _spread(model: nn.Module, x: Nest, labels: Nest) -> Nest:
+    """A dict goes by keyword and a tuple by position, unless `forward` takes it whole."""
+    parameters, named = _parameters(type(unwrapped(model)).forward), {} if labels is None else {"labels": labels}
+    first, *others = parameters
+    is_open = first.kind in (first.VAR_POSITIONAL, first.VAR_KEYWORD)
+    if isinstance(x, Mapping) and (is_open or first.name in x or first.default is None):
+        return model(**{**x, **named})
+    if isinstance(x, list | tuple) and (is_open or (len(x) <= len(parameters) and _are_inputs(others[: len(x) - 1]))):
+        return model(*x, **named)
+    return model(x, **named)
+
+
+@lru_cache(maxsize=64)
+def _parameters(forward: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(forward).parameters.values())[1:]
+
+
+def _are_inputs(parameters: list[inspect.Parameter]) -> bool:
+    return bool(parameters) and all(p.default in (p.empty, None) and p.name != "labels" for p in parameters)
 
 
 def _accepts_one_label(model: nn.Module, x: Nest, task: int) -> bool:

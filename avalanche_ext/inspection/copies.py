@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_ext.core.projection import ProjectedWeight
-from avalanche_ext.inspection.tensors import NamedTensors
+from avalanche_ext.inspection.tensors import NamedTensors, is_quantized
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
@@ -91,7 +91,7 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     if kind in (list, tuple, set):
         return copies.setdefault(id(value), kind([_copy(item, copies) for item in value]))
     if isinstance(value, Tensor):
-        return copies.setdefault(id(value), value.detach().clone())
+        return copies.setdefault(id(value), value if is_quantized(value) else value.detach().clone())
     if kind in (FunctionType, MethodType, partial):
         return _rebound(value, copies)
     try:

@@ -22,7 +22,14 @@ def register_layer(layer_type: type[nn.Module], rule: Rule) -> None:
     _RULES[layer_type] = rule
 
 
+def is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's dense layer, whose weight is (width, out)."""
+    return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
 def rule_for(layer: nn.Module) -> Rule | None:
+    if is_transposed(layer):
+        return lambda layer, x: _linear(layer, x)
     for base in type(layer).__mro__:
         if base in _RULES:
             # A subclass with its own forward may use the weight in any way.

@@ -14,7 +14,7 @@ from avalanche_ext.core.seeding import generator
 from avalanche_ext.core.tree import Values
 from avalanche_ext.errors import UnsafeModelError
 from avalanche_ext.inspection.capture import watching, watching_rows
-from avalanche_ext.inspection.layers import rule_for
+from avalanche_ext.inspection.layers import is_transposed, rule_for
 from avalanche_ext.inspection.nests import tensors_in
 from avalanche_ext.inspection.tensors import NamedTensors, owner
 
@@ -52,7 +52,7 @@ def make_plan(model: NamedTensors, run: Callable[[], Any], heads: Collection[str
     uses = Uses(model)
 
     def check_rows(name: str, rows: Tensor) -> None:
-        weight = model[name]
+        weight = model[name].T if is_transposed(model.modules[owner(name)]) else model[name]
         if weight.dim() < 2 or rows.shape[-1] != weight[0].numel() or len(weight) % len(rows):
             raise UnsafeModelError(
                 f"The rule for {name} gave rows of shape {tuple(rows.shape)} for a weight of shape "

@@ -24,7 +24,7 @@ class NamedTensors(Mapping[str, Tensor]):
         for path, module in model.named_modules():
             self.modules[rename(path)], prefix = module, f"{path}." if path else ""
             for attribute, parameter in module._parameters.items():
-                if parameter is not None and id(parameter) not in seen:
+                if parameter is not None and id(parameter) not in seen and not is_quantized(parameter):
                     seen.add(id(parameter))
                     self.parameters[rename(prefix + attribute)] = parameter
             for attribute, buffer in module._buffers.items():
@@ -45,7 +45,7 @@ class NamedTensors(Mapping[str, Tensor]):
         return len(self.parameters) + len(self.buffers)
 
     def snapshot(self) -> Values:
-        return {name: tensor.detach().clone() for name, tensor in self.items()}
+        return {name: copy_of(tensor) for name, tensor in self.items()}
 
     def snapshot_buffers(self) -> Values:
         return {name: self[name].detach().clone() for name in self.buffers}
@@ -58,12 +58,35 @@ class NamedTensors(Mapping[str, Tensor]):
                 continue
             target = self[name]
             if target.shape == value.shape:
+                if _is_frozen(target) and target.device == value.device and torch.equal(target, value):
+                    continue  # Writing would end the sharing of its memory.
                 target.copy_(value)
             elif name in self.buffers:
                 target.data = value.to(target.device, copy=True)
             else:
                 overlap = tuple(slice(min(sizes)) for sizes in zip(target.shape, value.shape, strict=True))
                 target[overlap] = value[overlap]
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    """A frozen weight in a library's own format. All tasks use the model's own, and no file holds it."""
+    is_packed = type(tensor) is not nn.Parameter and (not tensor.is_floating_point() or type(tensor.data) is not Tensor)
+    return _is_frozen(tensor) and (is_packed or tensor.is_quantized)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A frozen parameter shares its memory with the copy until either is written to."""
+    if not _is_frozen(tensor) or not hasattr(tensor, "_lazy_clone"):
+        return tensor.detach().clone()
+    try:
+        return tensor.detach()._lazy_clone()
+    except RuntimeError:  # Memory that torch does not own, as that of a mapped file, cannot be shared.
+        tensor.data = tensor.detach().clone()
+        return tensor.detach()._lazy_clone()
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
 
 
 def owner(tensor_name: str) -> str:

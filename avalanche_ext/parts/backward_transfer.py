@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from avalanche_ext.core import palette
-from avalanche_ext.inspection.nests import logits_of, row_count
+from avalanche_ext.inspection.nests import row_count
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.parts.held_out import HoldOut
 from avalanche_ext.parts.part import Part
@@ -12,7 +12,6 @@ from avalanche_ext.parts.rehearsal import Rehearsal
 from avalanche_ext.parts.related import RelatedTasks
 from avalanche_ext.parts.task import CurrentTask
 from avalanche_ext.parts.trial import Trial
-from avalanche_ext.training.experiences import is_label_column
 from avalanche_ext.training.host import Batch
 
 # Fewer held-out samples judge no better than a coin.
@@ -62,7 +61,6 @@ class BackwardTransfer(Part):
 
 def _error(trial: Trial, batch: Batch) -> float:
     """The probability given to wrong classes: as meaningful as the error rate, and less noisy on a small sample."""
-    outputs = trial.outputs(batch)
-    if (logits := logits_of(outputs)).dim() == 2 and logits.shape[1] > 1 and is_label_column(batch[1]):
+    if (logits := trial.class_scores(batch)) is not None:
         return float(1 + F.nll_loss(torch.softmax(logits, dim=1), batch[1]))
-    return trial.loss(batch, outputs)
+    return trial.loss(batch)

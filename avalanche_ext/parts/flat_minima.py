@@ -12,6 +12,7 @@ from avalanche_ext.arguments import Sharpness
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.core.sharpness import ascend
 from avalanche_ext.core.tree import Values
+from avalanche_ext.errors import require
 from avalanche_ext.inspection.attributes import is_watched
 from avalanche_ext.inspection.nests import Nest, map_tensors, row_count, take_rows, tensors_in
 from avalanche_ext.parts.part import Part
@@ -58,6 +59,7 @@ class FlatMinima(Sharpness, Part):
         if (batch := task.batch) is None:
             return
         if self.mixup_weight and any(x.is_floating_point() for x in tensors_in(batch[0])):
+            require(not task.caller.has_own_loss, "mixup_weight", self.mixup_weight, "0 where there is no criterion")
             self._mixed = MixedBatch(batch, random.betavariate(self.mixup_alpha, self.mixup_alpha))
             task.caller.appended = self._mixed.x if self._one_pass else None
         if self.rho:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from avalanche_ext.core.projection import ProjectedWeight
 from avalanche_ext.core.subspace import NullSpace, split_basis
+from avalanche_ext.inspection.layers import is_transposed
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.parts.bases import Bases
@@ -46,8 +47,8 @@ class OrthogonalSteps(Part):
             opened, closed = split_basis(protected, [bases.subspace(name, other) for other in chosen])
             if opened.numel():
                 self.opened[name] = opened
-            weight = task.tensors.parameters[name]
-            self.projected[name] = ProjectedWeight(weight, NullSpace(closed), task.tensors.modules[layer])
+            weight, module = task.tensors.parameters[name], task.tensors.modules[layer]
+            self.projected[name] = ProjectedWeight(weight, NullSpace(closed, is_transposed(module)), module)
         self._steps_leave_null_space = type(task.optimizer) is not torch.optim.SGD or any(
             group["weight_decay"] for group in task.optimizer.param_groups
         )

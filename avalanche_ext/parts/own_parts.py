@@ -22,7 +22,8 @@ class OwnParts(Part):
         parents: dict[str, Rounded | Exact | None] = dict(owns)
         inside = {}
         for name, basis in self.steps.opened.items():
-            inside[name] = component(task.tensors[name] - self.steps.projected[name].start, basis)
+            oriented, start = self.steps.projected[name].null_space.oriented, self.steps.projected[name].start
+            inside[name] = oriented(component(oriented(task.tensors[name] - start), basis)).contiguous()
             if isinstance(own := owns.get(name), Rounded) and task.returning and own.made_by == task.label:
                 parents[name] = own.parent  # The new part takes the old one's place, and its bytes.
                 inside[name] += task.store.value(own) - (task.store.value(own.parent) if own.parent else 0)

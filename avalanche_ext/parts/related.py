@@ -4,13 +4,11 @@ import math
 
 from torch import Tensor
 
-from avalanche_ext.inspection.nests import logits_of
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.parts.findings import Findings
 from avalanche_ext.parts.task import CurrentTask
 from avalanche_ext.parts.trial import Trial
-from avalanche_ext.training.experiences import is_label_column
 from avalanche_ext.training.host import Batch
 
 SAMPLES = 256
@@ -46,11 +44,10 @@ class RelatedTasks(Findings):
 
 def _skill(task: CurrentTask, trial: Trial, batch: Batch) -> float:
     try:
-        outputs = trial.outputs(batch)
-        if (logits := logits_of(outputs)).dim() == 2 and logits.shape[1] > 1 and is_label_column(batch[1]):
+        if (logits := trial.class_scores(batch)) is not None:
             return _kappa(logits, batch[1])
         untrained = task.trial(task.initial).loss(batch)
-        return 1 - trial.loss(batch, outputs) / untrained if untrained > 0 else 0
+        return 1 - trial.loss(batch) / untrained if untrained > 0 else 0
     except (RuntimeError, ValueError):  # The earlier network takes inputs, or gives outputs, of another shape.
         return 0
 

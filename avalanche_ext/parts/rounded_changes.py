@@ -10,7 +10,7 @@ from avalanche_ext.inspection.roles import Role
 from avalanche_ext.parts.part import Part
 from avalanche_ext.parts.subnetworks import Subnetworks
 from avalanche_ext.parts.task import CurrentTask
-from avalanche_ext.store.encodings import Exact, Rounded, rounded
+from avalanche_ext.store.encodings import Exact, Rounded, rounded, unmasked
 from avalanche_ext.training.runner import require_finite
 
 DEFAULT_BITS = 4
@@ -18,6 +18,7 @@ MIN_BITS = 0.125
 # The last part of a task trains through the rounding, which then has room to move a little.
 ROUNDED_SHARE = 0.1
 HEADROOM = 0.96
+LORA_LEVELS = 15  # on each side of zero
 
 
 def first_rounded_step(task: CurrentTask) -> int:
@@ -36,6 +37,7 @@ class RoundedChanges(Part):
         self._steps: dict[str, float] = {}
         self._references: dict[str, Tensor] = {}
         self._residuals: dict[str, Tensor] = {}
+        self._parents: dict[str, Rounded | Exact | None] = {}
 
     def begin(self, task: CurrentTask) -> None:
         tensors, names = task.tensors, task.matrices(*self.roles)
@@ -74,12 +76,12 @@ class RoundedChanges(Part):
             changes[name] += residual
         packed = rounding.pack_within(changes, self._steps or rounding.choose_steps(changes, budget), budget)
         for name, change in changes.items():
-            task.keep(name, rounded(_parent(task, name), change, packed[name], task.label))
+            task.keep(name, rounded(self._parents[name], change, packed[name], task.label))
 
     def _changes(self, task: CurrentTask) -> dict[str, Tensor]:
         masks = self.subnetworks.masks if self.subnetworks else {}
         for name in task.matrices(*self.roles):
-            parent = _parent(task, name)
+            parent = self._parents[name] = _parent(task, name)
             reference = torch.zeros_like(task.tensors[name]) if parent is None else task.store.value(parent)
             if name in masks:
                 reference = through_mask(
@@ -97,5 +99,19 @@ def _parent(task: CurrentTask, name: str) -> Rounded | Exact | None:
     if isinstance(parent, Rounded) and task.returning and parent.made_by == task.label and name in task.trained:
         parent = parent.parent  # The new change takes the old one's place, and its bytes.
     elif not isinstance(parent, Rounded | Exact):
-        parent = Exact(task.initial[name]) if task.plan["pretrained"] and task.role(name) != Role.HEAD else None
+        parent = _initial(task, name) if task.plan["pretrained"] and task.role(name) != Role.HEAD else None
     return parent if parent and parent.form(task.store)[0] == list(task.tensors[name].shape) else None
+
+
+def _initial(task: CurrentTask, name: str) -> Rounded | Exact | None:
+    """A new LoRA adapter is zeros times random numbers. A rough copy of those serves as well as an exact one."""
+    value, factor = task.initial[name], task.initial.get(name.replace(".lora_A.", ".lora_B."))
+    if not value.any():
+        return None
+    if ".lora_A." not in name or factor is None or factor.any():
+        return Exact(value)
+    rough = rounded(None, value, rounding.pack(value, float(value.abs().max()) / LORA_LEVELS), None)
+    root = unmasked(task.store.tasks[task.earlier[-1]].get(name, rough)) if task.earlier else rough
+    while isinstance(root, Rounded) and root.parent is not None:
+        root = root.parent
+    return root if isinstance(root, Rounded) and vars(root) == vars(rough) else rough

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from avalanche_ext.core import discriminant, features
 from avalanche_ext.inspection.embedding import embeddings
-from avalanche_ext.inspection.nests import logits_of, row_count
+from avalanche_ext.inspection.nests import row_count
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.parts.part import Part
@@ -75,9 +75,8 @@ def _rare_classes_first(y: Tensor, order: Tensor) -> Tensor:
 
 def _class_scores(task: CurrentTask) -> int:
     assert task.caller.example is not None
-    logits = logits_of(task.trial().run(task.caller.example))
-    are_scores = is_label_column(task.caller.example[1]) and logits.dim() == 2 and logits.shape[1] > 1
-    return logits.shape[1] if are_scores else 0
+    logits = task.trial().class_scores(task.caller.example)
+    return 0 if logits is None else logits.shape[1]
 
 
 def _choose_features(task: CurrentTask, size: int) -> Features:

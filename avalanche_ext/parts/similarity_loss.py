@@ -53,7 +53,7 @@ class SimilarityLoss(Part):
         for name, (basis, parts) in self._terms.items():
             projected = self.steps.projected[name]
             weight = projected.weight.detach().requires_grad_(name in self.steps.opened or self.steps.open_similar)
-            values.append(self.weight * similarity_loss(weight, basis, parts))
+            values.append(self.weight * similarity_loss(projected.null_space.oriented(weight), basis, parts))
             if weight.requires_grad:
                 self._gradients[name] = projected.null_space.project(torch.autograd.grad(values[-1], weight)[0])
         self._value = torch.stack(values).sum().detach()

@@ -10,6 +10,7 @@ from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.parts.part import Part
 from avalanche_ext.parts.related import RelatedTasks
 from avalanche_ext.parts.task import CurrentTask
+from avalanche_ext.training.experiences import is_label_column
 from avalanche_ext.training.host import Batch
 
 PROBE_SAMPLES = 512
@@ -58,6 +59,9 @@ class BestStart(Part):
             _inherit(task, self.whole_parent, list(task.tensors))
             return
         batch = task.data.sample(PROBE_SAMPLES)
+        if task.caller.has_own_loss and not is_label_column(batch[1]):  # Tokens are no targets for a regression.
+            _inherit_whole_if_it_predicts(task, task.earlier[-1], batch)
+            return
         layers = task.layers()[1:]  # The first layer's input owes nothing to any weight.
         layers = layers[::-1][:: -(-len(layers) // MAX_PROBED_LAYERS) or 1][::-1]
         fresh = _probe_errors(task, {}, layers, batch)

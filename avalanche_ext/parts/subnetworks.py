@@ -52,7 +52,7 @@ class Subnetworks(Part):
                 shared = top_share(importance[name], self.shared_fraction, among=used[name])
             weight.partition(used[name], shared)
             if may_share and self.old_inputs is not None:
-                weight.null_space = self.old_inputs.null_space(name)
+                weight.null_space = self.old_inputs.null_space(task, name)
         if self.weights:
             self._score_optimizer = torch.optim.Adam([weight.scores for weight in self.weights.values()], fused=True)
         self._first_lr = float(task.optimizer.param_groups[0]["lr"])

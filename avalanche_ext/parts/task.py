@@ -10,7 +10,7 @@ from torch import Tensor
 from avalanche_ext.core.tree import Values
 from avalanche_ext.inspection.nests import Nest, take_rows
 from avalanche_ext.inspection.roles import Plan, Role
-from avalanche_ext.inspection.tensors import owner
+from avalanche_ext.inspection.tensors import copy_of, owner
 from avalanche_ext.parts.trial import Trial
 from avalanche_ext.serving.finished import FinishedTasks
 from avalanche_ext.store.encodings import Encoding, Exact, Masked, Rounded, Shared, Sum, unmasked
@@ -193,4 +193,4 @@ class CurrentTask:
         for known in (self.initial.get(name), previous.value if isinstance(previous, Exact) else None):
             if known is not None and known.dtype == value.dtype and torch.equal(known, value):
                 return previous if isinstance(previous, Exact) and previous.value is known else Exact(known)
-        return Exact(value.detach().clone())
+        return Exact(copy_of(value))

@@ -1,6 +1,7 @@
 """Measure the model on other weights, without touching it."""
 
 from collections.abc import Collection, Iterable
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -8,9 +9,10 @@ from torch import Tensor
 from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.inspection.capture import collect_grams, layer_features
 from avalanche_ext.inspection.heads import joined
-from avalanche_ext.inspection.nests import Nest, map_tensors, row_count, take_rows
+from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, row_count, take_rows
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.training.caller import Caller
+from avalanche_ext.training.experiences import is_label_column
 from avalanche_ext.training.host import Batch
 from avalanche_ext.training.samples import TaskData
 
@@ -38,9 +40,17 @@ class Trial:
         return self._caller.runner.covering(outputs, batch[1])
 
     def loss(self, batch: Batch, outputs: Nest = None) -> float:
+        if outputs is None and self._caller.has_own_loss:  # A language model's logits are too large to join.
+            parts = self._data.split(batch, MAX_BATCH)
+            return fmean([self.loss(part, self.run(part)) for part in parts], list(map(row_count, parts)))
         outputs = self.outputs(batch) if outputs is None else outputs
         with self._caller.using(self.tensors.model), torch.no_grad():
             return float(self._caller.loss(batch, outputs))
+
+    def class_scores(self, batch: Batch) -> Tensor | None:
+        """The logits, if the batch has one class per row and they have a column per class."""
+        logits = logits_of(self.outputs(batch)) if is_label_column(batch[1]) else None
+        return logits if logits is not None and logits.dim() == 2 and logits.shape[1] > 1 else None
 
     def features(self, layers: Iterable[str], batch: Batch) -> dict[str, Tensor]:
         """Each layer's input, as (samples, features)."""

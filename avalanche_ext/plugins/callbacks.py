@@ -50,6 +50,10 @@ class Callbacks(Common, SupervisedPlugin):
             "_train_exp": self._undoing_on_error,
             "_after_training_exp": self._close_task,
         }
+        if strategy._criterion is None:
+            wrappers["criterion"] = dispatcher.criterion
+        if not isinstance(strategy, Loop):
+            wrappers["_unpack_minibatch"] = dispatcher.unpack_minibatch
         override(strategy, wrappers)
         return learner
 

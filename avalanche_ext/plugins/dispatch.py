@@ -1,6 +1,6 @@
 """Send each row of a batch through its own task's network."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -8,11 +8,13 @@ import torch
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.heads import TaskDescription, merge
-from avalanche_ext.inspection.nests import Nest, map_tensors, take_rows
+from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, take_rows, to_device
 from avalanche_ext.plugins.learner import Learner
-from avalanche_ext.training.caller import Caller
+from avalanche_ext.training.caller import Caller, has_plain_criterion
+from avalanche_ext.training.collating import as_batch
 from avalanche_ext.training.experiences import classes
 from avalanche_ext.training.host import Batch
+from avalanche_ext.training.outputs import loss_of
 
 
 class Dispatcher:
@@ -33,7 +35,24 @@ class Dispatcher:
         else:
             rows = [(batch[-1] == task).nonzero().flatten() for task in tasks]
             outputs = merge([self._outputs(take_rows(batch, own), t) for own, t in zip(rows, tasks, strict=True)], rows)
+        if strategy._criterion is None and has_plain_criterion(strategy):
+            is_routed = isinstance(outputs, torch.Tensor)
+            runner.own_loss = torch.nn.functional.nll_loss(outputs, batch[1]) if is_routed else loss_of(outputs)
+            outputs = logits_of(outputs)
         return outputs if strategy.is_training else runner.covering(outputs, batch[1])
+
+    def criterion(self, compute: Callable[[], torch.Tensor]) -> torch.Tensor | None:
+        strategy = self._learner.strategy
+        is_own = strategy._criterion is None and has_plain_criterion(strategy)
+        return self._learner.runner.own_loss if is_own else compute()
+
+    def unpack_minibatch(self, unpack: Callable[[], None]) -> None:
+        """Avalanche's own can move only a list of tensors."""
+        strategy = self._learner.strategy
+        if isinstance(strategy.mbatch, Mapping) or not all(hasattr(column, "to") for column in strategy.mbatch):
+            strategy.mbatch = to_device(list(as_batch(strategy.mbatch)), strategy.device)
+        else:
+            unpack()
 
     def evaluate_experience(self, evaluate: Callable[..., None], **kwargs: Any) -> None:
         """While an experience of one task is evaluated, `strategy.model` is that task's network."""

@@ -194,7 +194,7 @@ class Learner:
             opened.backup.restore()
 
     def _close(self) -> None:
-        self._opened = self.task = self._trained_by = None
+        self._opened = self.task = self._trained_by = self.runner.own_loss = None
         self.parts.run(Part.release)
         self.finished.store.drop_unused_values()
         self.heads.model.zero_grad()

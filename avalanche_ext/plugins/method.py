@@ -61,12 +61,14 @@ class MethodPlugin(Callbacks):
         finished = self._finished
         return standalone(finished, finished.label(task))
 
-    def save(self, path: saving.PathLike, inference_only: bool = False) -> None:
-        """Being killed leaves the old file or the new. With `inference_only` the file holds no samples and no bases."""
+    def save(self, path: saving.PathLike, inference_only: bool = False, frozen_weights: bool = True) -> None:
+        """Being killed leaves the old file or the new. With `inference_only` the file holds no samples and no bases.
+        Without `frozen_weights` it names those by checksum, and takes them from the model when it is loaded.
+        """
         if not self._finished.history or self._learner is None:
             raise InputError("There is nothing to save yet. Call save() once a task is finished.")
-        inference_only = checked("inference_only", inference_only, FLAG)
-        saving.save(self._learner.progress(), self._name, self._arguments, path, inference_only)
+        contents = checked("inference_only", inference_only, FLAG), checked("frozen_weights", frozen_weights, FLAG)
+        saving.save(self._learner.progress(), self._name, self._arguments, path, *contents)
 
     def load(self, path: saving.PathLike, strategy: Host) -> None:
         """Put a saved state on `strategy`, which has this plugin. A file that is refused leaves it as it was."""

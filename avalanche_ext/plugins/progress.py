@@ -11,6 +11,7 @@ from avalanche_ext.inspection.attributes import set_attributes
 from avalanche_ext.inspection.heads import Heads, TaskDescription, grow
 from avalanche_ext.inspection.roles import Plan
 from avalanche_ext.inspection.structure import Structure
+from avalanche_ext.inspection.tensors import copy_of
 from avalanche_ext.plugins.part_list import States
 from avalanche_ext.serving.finished import FinishedTasks
 
@@ -73,4 +74,4 @@ class ModelBackup:
 def _kept(live: Tensor, stored: Tensor | None) -> Tensor:
     if stored is not None and (stored.dtype, stored.device) == (live.dtype, live.device) and torch.equal(stored, live):
         return stored
-    return live.detach().clone()
+    return copy_of(live)

@@ -6,16 +6,26 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from avalanche_ext.core.tree import Values
 from avalanche_ext.errors import InputError, StateFileError
+from avalanche_ext.inspection.roles import Role
 from avalanche_ext.plugins.learner import Learner
 from avalanche_ext.plugins.progress import ModelBackup, Progress, show_latest_task
 from avalanche_ext.serving import files
+from avalanche_ext.serving.frozen import without_frozen
 from avalanche_ext.store.file import save_tree
 
 PathLike = str | os.PathLike[str]
 
 
-def save(progress: Progress, method: str, arguments: dict[str, Any], path: PathLike, inference_only: bool) -> None:
+def save(
+    progress: Progress,
+    method: str,
+    arguments: dict[str, Any],
+    path: PathLike,
+    inference_only: bool,
+    frozen_weights: bool,
+) -> None:
     target = Path(path).expanduser()
     if target.is_dir():
         raise InputError(f"Cannot save to {path}: it is a folder. Give a file name.")
@@ -26,7 +36,23 @@ def save(progress: Progress, method: str, arguments: dict[str, Any], path: PathL
         "finished": files.as_tree(progress.finished),
         "training": None if inference_only or progress.plan is None else progress.training_tree(),
     }
-    save_tree(tree, target)
+    save_tree(tree if frozen_weights else without_frozen(tree, _as_built(progress)), target)
+
+
+def _as_built(progress: Progress) -> Values:
+    """The frozen weights and the buffers that no task has changed, which a newly built model has too."""
+    store, plan = progress.finished.store, progress.plan
+    if plan is not None:
+        initial, roles = plan["initial"], plan["roles"]
+
+        def is_unchanged(name: str) -> bool:
+            return all(getattr(kept.get(name), "value", None) is initial[name] for kept in store.tasks.values())
+
+        fixed = [n for n, role in roles.items() if role == Role.FROZEN or (role == Role.BUFFER and is_unchanged(n))]
+        return {name: initial[name] for name in fixed}
+    parameters = progress.finished.outlines[store.labels[0]].model.parameters
+    frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
+    return {name: value for name, value in store.values(store.labels[0]).items() if name in frozen}
 
 
 def load(learner: Learner, method: str, arguments: dict[str, Any], path: PathLike) -> None:

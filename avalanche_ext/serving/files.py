@@ -21,6 +21,7 @@ from avalanche_ext.inspection.heads import Heads, TaskDescription, grow, unwrapp
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving.fingerprints import ANY_MACHINE
 from avalanche_ext.serving.finished import FinishedTasks, Outline, Visit
+from avalanche_ext.serving.frozen import with_frozen
 from avalanche_ext.serving.router import Router
 from avalanche_ext.store.file import load_tree
 from avalanche_ext.store.migrations import migrated
@@ -46,7 +47,8 @@ def as_tree(finished: FinishedTasks) -> dict[str, Any]:
 def opened(path: str | os.PathLike[str], model: nn.Module, device: torch.device) -> Iterator[dict[str, Any]]:
     """The file's tree, in today's format. Whatever is wrong with it inside the block becomes a StateFileError."""
     try:
-        yield migrated(*load_tree(Path(path).expanduser(), device), unwrapped(model)._modules)
+        tree = migrated(*load_tree(Path(path).expanduser(), device), unwrapped(model)._modules)
+        yield with_frozen(tree, Heads(model).tensors(0), device)
     except StateFileError as error:
         raise StateFileError(f"Cannot load {path}: {error}.") from None
     except OSError as error:

@@ -85,7 +85,7 @@ class Rounded(Encoding):
         return self.shape, getattr(torch, self.dtype)
 
 
-def rounded(parent: Rounded | Exact | None, like: Tensor, packed: bytes, task: int) -> Rounded | Exact:
+def rounded(parent: Rounded | Exact | None, like: Tensor, packed: bytes, task: int | None) -> Rounded | Exact:
     """`parent` itself if the change rounded to nothing."""
     if not packed and parent is not None:
         return parent

@@ -63,9 +63,11 @@ class ContinualStrategy(Loop, SupervisedTemplate):
         """A finished task as a plain module in evaluation mode, which needs neither this package nor Avalanche."""
         return self.method.export(task)
 
-    def save(self, path: PathLike, inference_only: bool = False) -> None:
-        """Being killed leaves the old file or the new. With `inference_only` the file holds no samples and no bases."""
-        self.method.save(path, inference_only)
+    def save(self, path: PathLike, inference_only: bool = False, frozen_weights: bool = True) -> None:
+        """Being killed leaves the old file or the new. With `inference_only` the file holds no samples and no bases.
+        Without `frozen_weights` it names those by checksum, and takes them from the model when it is loaded.
+        """
+        self.method.save(path, inference_only, frozen_weights)
 
     def load(self, path: PathLike) -> None:
         """Take on a saved state, in place. A file that is refused leaves the strategy as it was."""

@@ -2,6 +2,7 @@
 
 from avalanche_ext.streams.federated import cifar100_fceleba, emnist_femnist, fceleba, femnist, femnist10, mixed
 from avalanche_ext.streams.own_data import from_archive, from_folder
+from avalanche_ext.streams.own_datasets import from_datasets
 from avalanche_ext.streams.papers import (
     cifar100,
     cifar100_superclass,
@@ -23,6 +24,7 @@ __all__ = [
     "femnist10",
     "five_datasets",
     "from_archive",
+    "from_datasets",
     "from_folder",
     "mini_imagenet",
     "mixed",

@@ -22,6 +22,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from torchvision import transforms
 
+from avalanche_ext.training.collating import collate
+
 Fetch = Callable[[Tensor], list[Tensor]]
 
 BLOCK_BYTES = 2**20
@@ -76,7 +78,7 @@ def read(dataset: AvalancheDataset, indices: Tensor, batch_size: int) -> Iterato
 def read_rows(dataset: AvalancheDataset, batches: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
     fetch = batch_fetcher(dataset)
     for part in batches:
-        yield fetch(part) if fetch else dataset.collate_fn([dataset[i] for i in part.tolist()])
+        yield fetch(part) if fetch else collate(dataset, part.tolist())
 
 
 def make_loader(dataset: AvalancheDataset, batch_size: int, shuffle: bool, drop_last: bool, **options: Any) -> Any:

@@ -8,10 +8,16 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
 from avalanche_ext.compat.overrides import original
-from avalanche_ext.inspection.nests import Nest, row_count, take_rows
+from avalanche_ext.inspection.nests import Nest, logits_of, row_count, take_rows
 from avalanche_ext.training.host import Batch, Host
 from avalanche_ext.training.loop import Loop
+from avalanche_ext.training.outputs import for_criterion, loss_of
 from avalanche_ext.training.runner import ModelRunner
+
+
+def has_plain_criterion(strategy: Host) -> bool:
+    """A `criterion` method of the user's gets the model's outputs as they are."""
+    return getattr(original(strategy, "criterion"), "__func__", None) in (SupervisedTemplate.criterion, Loop.criterion)
 
 
 class Caller:
@@ -24,18 +30,25 @@ class Caller:
         self.strategy, self.runner, self.task, self.example = strategy, runner, task, example
         self._forward = original(strategy, "forward")
         self.is_plain = getattr(self._forward, "__func__", None) in (SupervisedTemplate.forward, Loop.forward)
+        self._has_plain_criterion = has_plain_criterion(strategy)
+        self.has_own_loss = self._has_plain_criterion and strategy._criterion is None
         # Inputs to append to each pass, which saves a pass of their own, and their outputs.
         self.appended: Tensor | None = None
         self.appended_outputs: Tensor | None = None
 
     def outputs(self, batch: Batch) -> Nest:
+        outputs = self._run(batch)
+        return for_criterion(outputs, self.strategy._criterion) if self._has_plain_criterion else outputs
+
+    def _run(self, batch: Batch) -> Nest:
         strategy, runner = self.strategy, self.runner
         if self.appended is not None:
             both = runner.run(strategy.model, torch.cat([batch[0], self.appended]), self.task)
-            own, self.appended_outputs = both.split([len(batch[0]), len(self.appended)])
+            own, self.appended_outputs = logits_of(both).split([len(batch[0]), len(self.appended)])
             return own
         if self.is_plain:
-            return runner.run(strategy.model, batch[0], self.task)
+            labels = batch[1] if self.has_own_loss and len(batch) > 1 else None
+            return runner.run(strategy.model, batch[0], self.task, labels)
         kept = strategy.mbatch, runner.default_task, runner.as_task
         strategy.mbatch, runner.default_task = self._completed(batch), self.task
         runner.as_task = None if runner.as_task is None else self.task
@@ -45,6 +58,8 @@ class Caller:
             strategy.mbatch, runner.default_task, runner.as_task = kept
 
     def loss(self, batch: Batch, outputs: Nest) -> Tensor:
+        if self.has_own_loss:
+            return loss_of(outputs)
         strategy, kept = self.strategy, (self.strategy.mbatch, self.strategy.mb_output)
         strategy.mbatch, strategy.mb_output = self._completed(batch), outputs
         try:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.training.batches import attribute_values, read
+from avalanche_ext.training.collating import collate
 
 
 def as_list(experiences: Any) -> list[Any]:
@@ -35,7 +36,7 @@ def labels_in_samples(experience: Any, expect_mixed: bool) -> Tensor | None:
         raise InputError(f"Experience {experience.logging().current_experience} is empty. Leave it out of the stream.")
     if hasattr(dataset, "targets_task_labels"):
         return attribute_values(dataset.targets_task_labels)
-    first = dataset.collate_fn([dataset[0]])
+    first = collate(dataset, [0])
     if len(first) < 3 or not is_label_column(first[-1]):
         return None
     column = _column(dataset, -1)

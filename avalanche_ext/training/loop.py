@@ -14,6 +14,7 @@ from avalanche_ext.inspection.heads import TaskDescription, grow
 from avalanche_ext.inspection.nests import Nest, tensors_in, to_device
 from avalanche_ext.inspection.structure import Structure
 from avalanche_ext.training.batches import make_loader
+from avalanche_ext.training.collating import as_batch
 from avalanche_ext.training.experiences import as_list, classes
 from avalanche_ext.training.runner import ModelRunner, require_finite
 
@@ -113,6 +114,7 @@ class Loop(Template):
         return make_loader(self.adapted_dataset, batch_size, shuffle, drop_last, **options)
 
     def _unpack_minibatch(self) -> None:
+        self.mbatch = as_batch(self.mbatch)
         tasks = self.runner.tasks_of(self.mbatch)  # while the labels are still on the host
         is_in_place = self.device.type == "cpu" and all(tensor.is_cpu for tensor in tensors_in(self.mbatch))
         if not is_in_place or isinstance(self.mbatch, tuple):
@@ -122,7 +124,7 @@ class Loop(Template):
     def forward(self) -> Nest:
         runner, tasks = self.runner, self.runner.tasks_of(self.mbatch)
         if len(tasks) == 1:
-            outputs = runner.run(self.model, self.mb_x, tasks[0])
+            outputs = runner.run(self.model, self.mb_x, tasks[0], self.mb_y if self._criterion is None else None)
         else:
             with runner.autocast():
                 outputs = avalanche_forward(self.model, self.mb_x, self.mb_task_id)

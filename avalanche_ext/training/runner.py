@@ -22,6 +22,7 @@ class ModelRunner:
         self.autocast_dtype: torch.dtype | None = None
         self.default_task = 0  # of a batch without labels
         self.has_seen_labels = False
+        self.own_loss: Tensor | None = None  # of the last batch, where the model computes it
         self.as_task: int | None = None  # if set, every sample counts as this task's, whatever its label
         self._last_column_is_label, self._single_rows_learn = True, False
         self._known: tuple[object, list[int]] = (None, [])
@@ -77,13 +78,13 @@ class ModelRunner:
             return nullcontext()
         return torch.autocast(self.device.type, self.autocast_dtype, cache_enabled=False)
 
-    def run(self, model: nn.Module, x: Nest, task: int) -> Nest:
+    def run(self, model: nn.Module, x: Nest, task: int, labels: Nest = None) -> Nest:
         """Batch norm cannot normalise a single sample by its own statistics."""
         is_single = row_count(x) == 1
         if self.autocast_dtype is None and not is_single:
-            return self.call(model, x, task)
+            return self.call(model, x, task, labels)
         with self.autocast(), fixed_statistics(model) if is_single else nullcontext() as has_statistics:
-            outputs = self.call(model, x, task)
+            outputs = self.call(model, x, task, labels)
         if has_statistics and not self._single_rows_learn:
             # Unnormalised, a stray last row's gradient is far larger than any batch's, and can undo an epoch.
             return map_tensors(outputs, lambda part: part.detach() + 0 * part if part.requires_grad else part)

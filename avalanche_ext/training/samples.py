@@ -8,6 +8,7 @@ from torch import Tensor
 
 from avalanche_ext.inspection.nests import row_count, take_rows, tensors_in, to_device
 from avalanche_ext.training.batches import read, read_rows
+from avalanche_ext.training.collating import collate
 from avalanche_ext.training.experiences import by_task, of_task
 from avalanche_ext.training.host import Batch, Host
 
@@ -49,7 +50,7 @@ class TaskData:
     def affordable(self, count: int, dataset: AvalancheDataset | None = None) -> int:
         """`count`, or fewer where samples are large."""
         dataset = self.dataset if dataset is None else dataset
-        nbytes = sum(tensor.nbytes for tensor in tensors_in(dataset.collate_fn([dataset[0]])[0]))
+        nbytes = sum(tensor.nbytes for tensor in tensors_in(collate(dataset, [0])[0]))
         return min(count, max(16, MAX_SAMPLE_BYTES // max(1, nbytes)))
 
     def sample(self, count: int, dataset: AvalancheDataset | None = None) -> Batch:
