@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from avalanche_ext.experiments.provenance import hardware
+from avalanche_ext.experiments.provenance import commit, hardware
 from avalanche_ext.files import write_text
 
 RESULTS = Path(__file__).parent / "results"
 
 
 def record(name: str, rows: list[dict[str, Any]], **settings: Any) -> None:
-    head = {"command": shlex.join(["python", *sys.argv]), "hardware": hardware(), **settings}
+    head = {"command": shlex.join(["python", *sys.argv]), "hardware": hardware(), "commit": commit(), **settings}
     write_text(RESULTS / f"{name}.json", json.dumps({**head, "rows": rows}, indent=1, ensure_ascii=False) + "\n")
 
 
