@@ -164,6 +164,9 @@ class Sharpness(Checked):
     )
     mixup_weight: float = argument(0.1, AMOUNT, "The weight of the loss on mixed pairs of samples (Eq. 9). 0 is off.")
     mixup_alpha: float = argument(20.0, POSITIVE, "Pairs are mixed in a proportion drawn from Beta(alpha, alpha).")
+    ascent_every: int = argument(
+        1, COUNT, "Our shortcut, not the paper's: go uphill and mix samples only at one step in this many."
+    )
 
 
 @dataclass(kw_only=True, eq=False)

@@ -48,7 +48,7 @@ def data_of(experience):
 
 def accuracy(strategy, experience, task):
     x, y = data_of(experience)
-    return float((strategy.predict(x, task).argmax(1) == y).float().mean())
+    return float((strategy.predict(x, task).argmax(1).cpu() == y).float().mean())
 
 
 class Headed(MultiTaskModule):

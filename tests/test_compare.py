@@ -9,13 +9,15 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from filelock import FileLock
 
-from avalanche_ext.experiments import catalog, figures, provenance, runner
+from avalanche_ext.experiments import catalog, executors, figures, provenance, runner
 from avalanche_ext.experiments.cli import main
 from avalanche_ext.experiments.planning import plan_runs, protocol_file
 from avalanche_ext.experiments.settings import Job, Training
@@ -31,7 +33,18 @@ def compare(tmp_path, monkeypatch):
 
     def run(arguments, out="out"):
         status = main(
-            ["compare", "--tasks", "2", "--epochs", "1", *shlex.split(arguments), "--out", str(tmp_path / out)]
+            [
+                "compare",
+                "--tasks",
+                "2",
+                "--epochs",
+                "1",
+                "--jobs",
+                "1",
+                *shlex.split(arguments),
+                "--out",
+                str(tmp_path / out),
+            ]
         )
         path = tmp_path / out / "results.json"
         return status, json.loads(path.read_text())["runs"] if path.exists() else None
@@ -90,6 +103,9 @@ def test_help_and_argument_errors_import_nothing_heavy(arguments):
         ("--benchmark-args size=3", "unexpected keyword argument 'size'"),
         ("--model alexnet", "cannot take inputs of shape (1, 8, 8)"),
         ("--device cuda:99", "no device cuda:99"),
+        ("--wandb a/b/c", "team/project"),
+        ("--strategies pnn --model convnet", "dense layers only"),
+        ("--strategies packnet --scenario class", "needs task labels"),
         ("--tune 99", "at most"),
         ("--sweep lr=", "KEY=VALUE"),
     ],
@@ -108,17 +124,67 @@ def test_a_diverging_strategy_fails_alone(compare, capsys):
 
 
 def test_wandb_gets_one_finished_run_per_strategy_and_seed(compare, tmp_path):
-    _, runs = compare("--strategies stil one --seeds 0 1 --wandb project")
+    _, runs = compare("--strategies stil one --seeds 0 1 --wandb team/project")
     logged = read_runs(tmp_path / "out")
     assert len(logged) == 4
     for run in runs:
         found = logged[f"{run['strategy']} seed {run['seed']}"]
-        first, last = found["history"]
+        first, last = (row for row in found["history"] if "tasks" in row)
+        losses = [(row["iteration"], row["loss"]) for row in found["history"] if "loss" in row]
+        assert len(losses) == 2 and 0 < losses[0][0] < losses[1][0] and 0 < losses[0][1] < 2.4
+        assert [last[f"accuracy/task {task}"] for task in range(2)] == run["accuracy_matrix"][-1]
+        assert [found["axes"][name] for name in ("ACC", "accuracy/task 1", "loss")] == ["tasks", "tasks", "iteration"]
+        assert (found["place"], found["group"]) == ("team/project", run["strategy"])
+        assert all(found["summary"][key] == run[key] for key in ("train_seconds", "inference_bytes", "training_bytes"))
+        assert [name[:8] for name in found["pictures"]] == ["Confusio", "heat_map", "heat_map"]
         assert (found["exit"], found["config"]["lr"], first["tasks"], last["tasks"]) == (0, run["settings"]["lr"], 1, 2)
         assert (first["ACC"], "BWT" in first) == (run["accuracy_matrix"][0][0], False)
         assert [last[key] for key in ("ACC", "BWT", "FWT")] == [run[key] for key in ("acc", "bwt", "fwt")]
         assert run["strategy"] == "one" or last["FWT_vs_ONE"] == run["fwt_vs_one"]
         assert run["accuracy_matrix"] in found["tables"]
+
+
+def test_a_resumed_run_continues_its_wandb_run(compare, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "SAVE_AFTER_SECONDS", 0)
+    monkeypatch.setenv("TASK_LOG", str(log := tmp_path / "log"))
+    log.touch()
+    for status in (130, 0):
+        assert compare("--strategies tests.own_code.interrupted --tasks 3 --wandb project")[0] == status
+    (run,) = read_runs(tmp_path / "out").values()
+    assert len(run["ids"]) == 1 and [row["tasks"] for row in run["history"] if "tasks" in row] == [1, 2, 3]
+
+
+def test_without_a_wandb_login_the_job_stops_at_once(tmp_path):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB", "NETRC"))}
+    command = [sys.executable, ROOT / "examples/compare_baselines.py", "--wandb", "project", "--tune", "2"]
+    env = kept | {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false"}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 2 and "WANDB_MODE=offline" in done.stderr and not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "runs", "expected"),
+    [({}, 9, 4), ({}, 2, 2), ({"threads": 2}, 9, 2), ({"device": "cuda"}, 9, 1), ({"jobs": 7}, 9, 7)],
+)
+def test_a_job_uses_the_cores_that_memory_allows(settings, runs, expected, monkeypatch):
+    monkeypatch.setattr(executors, "cpu_count", lambda: 4)
+    for available, count in ((2**50, expected), (1, settings.get("jobs", 1))):
+        monkeypatch.setattr(executors.psutil, "virtual_memory", partial(SimpleNamespace, available=available))
+        assert executors.workers(Job(**settings), runs) == count
+
+
+def test_each_baseline_learns_a_second_task_and_forgets_less_than_naive(compare):
+    _, (naive, *others) = compare("--epochs 8 --set lr=0.01 --strategies naive agem replay der si mas packnet pnn")
+    for run in others:
+        assert run["accuracy_matrix"][1][1] > 0.8 and run["bwt"] > naive["bwt"] + 0.01, run["strategy"]
+
+
+def test_without_labels_a_run_reports_its_routing(compare):
+    for scenario, classes in (("class", 20), ("domain", 10)):
+        job = f"--scenario {scenario} --epochs 5 --strategies stil+@router_size=300 naive"
+        status, (ours, naive) = compare(job, out=scenario)
+        assert status == 0 and ours["task_found"] > 0.98 and ours["acc"] > 0.85 and "task_found" not in naive
+        assert (naive["accuracy_matrix"][-1][0] < 0.3) == (classes == 20)
 
 
 def test_the_written_config_repeats_the_job(compare, tmp_path):
@@ -237,7 +303,7 @@ def test_the_catalog_lists_each_strategys_real_arguments():
 def test_protocols_hold_only_known_names(protocol):
     options = {option for entry in catalog.STRATEGIES.values() for option in entry.options}
     for benchmark, section in protocol_file(protocol).items():
-        assert set(section) <= {*Training.model_fields, *options, "strategies", "benchmark_args"}
+        assert set(section) <= {*Training.model_fields, *options, "strategies", "benchmark_args", "class", "domain"}
         for strategy, values in section.get("strategies", {}).items():
             assert set(values) <= {*Training.model_fields, *catalog.STRATEGIES[strategy].options}
         assert benchmark == "all" or plan_runs(Job(benchmark=benchmark, protocol=protocol))

@@ -5,10 +5,12 @@ import math
 
 import pytest
 import torch
+from avalanche.core import SupervisedPlugin
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from avalanche_ext import GPM, OSN
 from avalanche_ext.core import subspace
 from avalanche_ext.core.masks import MaskedWeight, top_share
 from avalanche_ext.core.probe import RIDGE, probe_error
@@ -19,6 +21,8 @@ from avalanche_ext.core.subspace import InputGram, NullSpace, new_basis
 from avalanche_ext.evaluation import scores
 from avalanche_ext.inspection.layers import rule_for
 from avalanche_ext.parts.flat_minima import MixedBatch
+from avalanche_ext.parts.orthogonal import OrthogonalSteps
+from tests.helpers import blob_stream, data_of, part_of, trained
 
 seeds = st.integers(0, 10_000)
 
@@ -233,3 +237,27 @@ def test_scores_of_a_hand_worked_matrix():
 def test_undefined_scores_are_none():
     assert scores.bwt([[0.9]]) is scores.fwt([[0.9]], [0.1]) is scores.acc([]) is None
     assert scores.bwt([[None, None], [0.5, 0.5]]) is scores.fwt_vs_one([[1, 1], [1, 1]], None) is None
+
+
+def test_a_layer_that_steps_freely_is_back_in_the_null_space_every_sixteen_steps():
+    class Watch(SupervisedPlugin):
+        def after_update(self, strategy, **kwargs):
+            for weight in part_of(strategy, OrthogonalSteps).projected.values():
+                leaks.append(float(((weight.weight.detach() - weight.start) @ x.T).abs().max()))
+
+    leaks, experiences = [], blob_stream((0, 1), shape=(400,), samples=160)
+    model, (x, _) = nn.Sequential(nn.Linear(400, 40), nn.ReLU(), nn.Linear(40, 3)), data_of(experiences[0])
+    options = {"train_mb_size": 8, "train_epochs": 1, "energy": 1, "plugins": [Watch()]}
+    strategy = trained(GPM, experiences[:1], model, optimizer=lambda p: torch.optim.SGD(p, 0.05), **options)
+    before = strategy.predict(x, 0)
+    strategy.train(experiences[1])
+    assert leaks[15] < 1e-4 < 1e-2 < min(leaks[:15])
+    torch.testing.assert_close(strategy.predict(x, 0), before, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("every", "passes"), [(1, 8), (4, 5)])
+def test_the_ascent_can_be_taken_less_often(every, passes):
+    model, seen = nn.Sequential(nn.Linear(12, 8), nn.Linear(8, 3)), []
+    model[0].weight.register_hook(seen.append)
+    trained(OSN, blob_stream((0,)), model, train_epochs=1, ascent_every=every)
+    assert len(seen) == passes

@@ -13,7 +13,7 @@ from avalanche_ext.errors import InputError
 from avalanche_ext.experiments.cli import main
 from avalanche_ext.experiments.config_files import read_config
 from avalanche_ext.experiments.settings import Job
-from avalanche_ext.streams import from_archive, from_folder, image_files
+from avalanche_ext.streams import from_archive, from_folder, image_cache
 from tests.helpers import data_of
 
 CLASSES = ("café au lait", "class2", "class10")
@@ -122,7 +122,7 @@ def test_faults_are_named(clean, damage, message):
 
 
 def test_images_are_read_as_needed_and_a_cut_one_is_named_then(clean, monkeypatch):
-    monkeypatch.setattr(image_files, "MAX_CACHE_BYTES", 0)
+    monkeypatch.setattr(image_cache, "MAX_BYTES", 0)
     first = from_folder(clean).train_stream[0]
     data_of(first)
     path = clean / "task2/train/class2/3.png"

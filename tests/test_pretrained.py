@@ -109,9 +109,9 @@ def test_frozen_weights_are_in_memory_once_and_a_file_can_name_them(kind, dtype,
 
     draws = iter(range(9))
     first, second, third = text_stream(3).train_stream
-    strategy, x = trained(kind, [first, second], model()), inputs(sentences(0))
-    strategy.save(tmp_path / "whole", inference_only=True)
-    strategy.save(tmp_path / "small", inference_only=True, frozen_weights=False)
+    strategy, x = trained(kind, [first, second], model(), pretrained=True), inputs(sentences(0))
+    strategy.save(tmp_path / "whole", inference_only=True, frozen_weights=True)
+    strategy.save(tmp_path / "small", inference_only=True)
     strategy.save(tmp_path / "resumable", frozen_weights=False)
     frozen = {name: p for name, p in strategy.model.named_parameters() if not p.requires_grad}
     stored = store_of(strategy).values(0)
@@ -121,7 +121,7 @@ def test_frozen_weights_are_in_memory_once_and_a_file_can_name_them(kind, dtype,
     assert torch.equal(load(tmp_path / "small", model())(x, 0), strategy.predict(x, 0))
     with pytest.raises(StateFileError, match=r"others for \S*word_embeddings.weight"):
         load(tmp_path / "small", model(seed=1))
-    resumed = build(kind, model())
+    resumed = build(kind, model(), pretrained=True)
     resumed.load(tmp_path / "resumable")
     for each in (strategy, resumed):
         each.train(third)

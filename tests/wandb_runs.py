@@ -25,21 +25,29 @@ def records(path):
 
 
 def read_runs(folder):
+    """By name. The files of a resumed run are joined, as syncing them would."""
     runs = {}
-    for path in folder.glob("wandb/offline-run-*/run-*.wandb"):
-        run = {
-            "history": [],
-            "exit": None,
-            "tables": [json.loads(p.read_text())["data"] for p in path.parent.rglob("*.table.json")],
-        }
-        for record in records(path):
-            if record.HasField("run"):
-                runs[record.run.display_name] = run
-                run["config"] = {item.key: json.loads(item.value_json) for item in record.run.config.update}
-            elif record.HasField("history"):
-                run["history"].append(
-                    {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in record.history.item}
-                )
+    for path in sorted(folder.glob("wandb/offline-run-*/run-*.wandb")):
+        found = list(records(path))
+        head = next(record.run for record in found if record.HasField("run"))
+        blank = {"history": [], "exit": None, "tables": [], "pictures": [], "ids": set(), "axes": {}, "summary": {}}
+        run = runs.setdefault(head.display_name, blank)
+        run |= {"config": values(head.config.update), "group": head.run_group, "place": f"{head.entity}/{head.project}"}
+        run["ids"].add(head.run_id)
+        run["tables"] += [json.loads(table.read_text())["data"] for table in path.parent.rglob("*.table.json")]
+        images = path.parent / "files" / "media" / "images"
+        run["pictures"] += sorted(str(picture.relative_to(images)) for picture in images.rglob("*.png"))
+        for record in found:
+            if record.HasField("history"):
+                run["history"].append(values(record.history.item))
+            elif record.HasField("summary"):
+                run["summary"] |= values(record.summary.update)
+            elif record.HasField("metric"):
+                run["axes"][record.metric.name] = record.metric.step_metric
             elif record.HasField("exit"):
                 run["exit"] = record.exit.exit_code
     return runs
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}

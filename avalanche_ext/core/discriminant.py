@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from avalanche_ext.core.devices import on_solving_device
+
 SHRINKAGE = 0.01
 _STRIPE = 512
 
@@ -33,7 +35,8 @@ def summarise(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[list[int], Tens
 
 def solve(scatter: Tensor, rows: int, means: Tensor) -> tuple[Tensor, Tensor]:
     """Weights and biases that give each class's log-density, but for a term that all classes share."""
-    width = means.shape[1]
+    width, device = means.shape[1], means.device
+    scatter, means = on_solving_device(scatter), on_solving_device(means)
     covariance = scatter.new_zeros(width, width).masked_scatter_(_upper(width, scatter), scatter / rows)
     # The second term serves classes whose samples are all alike.
     variance = covariance.diagonal().mean() + 1e-3 * means.square().mean() + 1e-12
@@ -41,7 +44,7 @@ def solve(scatter: Tensor, rows: int, means: Tensor) -> tuple[Tensor, Tensor]:
     factor = torch.linalg.cholesky(covariance, upper=True)
     centre = means.mean(0)
     weights = torch.cholesky_solve((means - centre).T, factor, upper=True).T
-    return weights, -(weights * (means + centre)).sum(1) / 2
+    return weights.to(device), -(weights * (means + centre)).sum(1).to(device) / 2
 
 
 def _upper(width: int, like: Tensor) -> Tensor:

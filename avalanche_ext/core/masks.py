@@ -72,6 +72,7 @@ class MaskedWeight:
         self.dense += step
 
     def set_score_gradient(self) -> None:
+        self._pull.nan_to_num_(0, 0, 0)  # A user's own loss scaling lets gradients overflow now and then.
         self.scores.grad = self._pull.mul_(self.dense if self.base is None else self.dense - self.base).float()
 
     def remask(self, exact: bool) -> None:

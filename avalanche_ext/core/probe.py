@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from avalanche_ext.core.devices import precise
+
 RIDGE = 0.5
 
 
@@ -14,8 +16,8 @@ def probe_error(features: Tensor, targets: Tensor) -> float:
     """
     if targets.dim() == 1 and not targets.is_floating_point():
         targets = F.one_hot(targets.unique(return_inverse=True)[1])
-    y = targets.reshape(len(targets), -1).double()
-    y, x = y - y.mean(0), features.double() - features.double().mean(0)
+    y = precise(targets.reshape(len(targets), -1))
+    y, x = y - y.mean(0), precise(features) - precise(features).mean(0)
     energy = x.square().sum()
     if not (0 < energy < torch.inf and y.any()):
         return 1.0

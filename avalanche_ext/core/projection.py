@@ -15,15 +15,22 @@ MIN_WORK_FOR_INPUTS = 2_000_000
 class ProjectedWeight:
     """The gradient is projected so that the optimizer sees only free directions. The distance really travelled
     is projected again, because Adam, weight decay and other plugins' penalties leave the null space.
+
+    Projecting the gradient of a dense layer with more basis vectors than outputs costs more than the layer. If it
+    `may_step_freely`, only its distance is projected.
     """
 
-    def __init__(self, weight: nn.Parameter, null_space: NullSpace, layer: nn.Module) -> None:
+    def __init__(
+        self, weight: nn.Parameter, null_space: NullSpace, layer: nn.Module, may_step_freely: bool = False
+    ) -> None:
         self.weight, self.null_space = weight, null_space
         self.armed = False
         self.start = weight.detach().clone()
         self._projected_through_inputs = False
         is_large = weight.numel() * null_space.vectors >= MIN_WORK_FOR_INPUTS
-        self._linear = layer if is_large and type(layer) is nn.Linear and "forward" not in vars(layer) else None
+        is_dense = is_large and type(layer) is nn.Linear and "forward" not in vars(layer)
+        self.steps_freely = may_step_freely and is_dense and null_space.vectors > len(weight)
+        self._linear = layer if is_dense and not self.steps_freely else None
         if self._linear is not None:
             vars(self._linear)["forward"] = self._forward
 
@@ -32,7 +39,7 @@ class ProjectedWeight:
             vars(self._linear).pop("forward", None)
 
     def project_gradient(self) -> None:
-        if not self._projected_through_inputs and self.weight.grad is not None:
+        if not (self._projected_through_inputs or self.steps_freely) and self.weight.grad is not None:
             self.null_space.project_in_place(self.weight.grad)
         self.armed = self._projected_through_inputs = False
 

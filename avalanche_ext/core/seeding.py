@@ -26,13 +26,16 @@ def seed_globals(device: torch.device, *keys: object) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
 
 
 @contextmanager
 def private_randomness(device: torch.device, *keys: object) -> Iterator[None]:
     """Put the global generators back afterwards. With `keys`, seed them first."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else [], device_type="cuda"):
+    devices = [device] if device.type in ("cuda", "mps") else []
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
         try:
             if keys:
                 seed_globals(device, *keys)

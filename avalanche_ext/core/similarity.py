@@ -18,7 +18,7 @@ def wasserstein(a: Tensor, b: Tensor) -> float:
     if a.shape[1] != b.shape[1]:
         return math.inf
     centre = a.mean(0)  # Squares of uncentred features would cancel in float32.
-    cost = torch.cdist(a - centre, b - centre).double().square().cpu().numpy()
+    cost = torch.cdist(a - centre, b - centre).cpu().double().square().numpy()
     scale = float(cost.max())
     return scale * float(ot.emd2([], [], cost / scale)) if 0 < scale < math.inf else scale
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from avalanche_ext.core.devices import precise
+
 # Past this width a layer is described by as many rows, not by a (width, width) matrix.
 MAX_DENSE_WIDTH = 1024
 # Packing a smaller basis saves no time, and packing a larger one costs two copies of it.
@@ -26,10 +28,11 @@ class InputGram:
         self._rows: list[Tensor] = []
 
     def add(self, rows: Tensor) -> None:
+        self.device = rows.device
         if rows.shape[-1] > MAX_DENSE_WIDTH:
             self._rows.append(rows.to(torch.float32, copy=True))
         else:
-            gram = rows.double().mT @ rows.double()
+            gram = precise(rows).mT @ precise(rows)
             self._gram = gram if self._gram is None else self._gram + gram
 
     def spectrum(self, outside: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -37,14 +40,14 @@ class InputGram:
 
         This is the SVD of STIL's Eq. 17. With a basis `outside` it is that of Eq. 19's residual; ‖R‖² stays whole.
         """
-        basis = None if outside is None else outside.double()
+        basis = None if outside is None else precise(outside)
         if self._gram is not None:
             gram = self._gram
             if basis is not None:
                 gram = _remove(_remove(gram, basis).mT, basis)
             values, vectors = torch.linalg.eigh(gram)
             return values.flip(-1).clamp(min=0), vectors.flip(-1), self._gram.diagonal(dim1=1, dim2=2).sum(-1)
-        rows = torch.cat(self._rows, dim=1).double()
+        rows = precise(torch.cat(self._rows, dim=1))
         energy = rows.square().sum((1, 2))
         if basis is not None:
             rows = _remove(rows, basis)
@@ -55,7 +58,7 @@ class InputGram:
     def factor(self) -> Tensor:
         """At most MAX_DENSE_WIDTH rows with this Gram matrix; a wider layer keeps its strongest directions."""
         values, vectors, _ = self.spectrum()
-        return (vectors * values.sqrt()[:, None]).mT[:, :MAX_DENSE_WIDTH].float().contiguous()
+        return (vectors * values.sqrt()[:, None]).mT[:, :MAX_DENSE_WIDTH].float().contiguous().to(self.device)
 
 
 def new_basis(gram: InputGram, energy_share: float, basis: Tensor | None = None) -> Tensor:
@@ -66,19 +69,19 @@ def new_basis(gram: InputGram, energy_share: float, basis: Tensor | None = None)
     values, vectors, energy = gram.spectrum(basis)
     still_outside = values.flip(-1).cumsum(-1).flip(-1)
     keep = (still_outside > (1 - energy_share) * energy[:, None]) & (values > NOISE * energy[:, None])
-    return (vectors * keep[:, None])[..., : int(keep.sum(-1).max())].float().contiguous()
+    return (vectors * keep[:, None])[..., : int(keep.sum(-1).max())].float().contiguous().to(gram.device)
 
 
 def split_basis(basis: Tensor, subspaces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Orthonormal bases of the part of `basis` that `subspaces` reach, and of the rest."""
     if not subspaces or not basis.shape[-1]:
         return basis[..., :0], basis
-    reach = basis.double().mT @ torch.cat(list(subspaces), dim=-1).double()
+    reach = precise(basis).mT @ precise(torch.cat(list(subspaces), dim=-1))
     overlaps, vectors = torch.linalg.eigh(reach @ reach.mT)
-    vectors, reached = basis.double() @ vectors, overlaps > MIN_OVERLAP
+    vectors, reached = precise(basis) @ vectors, overlaps > MIN_OVERLAP
     inside = (vectors * reached[:, None])[..., basis.shape[-1] - int(reached.sum(-1).max()) :]
     rest = (vectors * ~reached[:, None])[..., : int((~reached).sum(-1).max())]
-    return inside.to(basis.dtype), rest.to(basis.dtype)
+    return inside.to(basis.dtype).to(basis.device), rest.to(basis.dtype).to(basis.device)
 
 
 def component(weight: Tensor, basis: Tensor) -> Tensor:
@@ -99,7 +102,7 @@ class NullSpace:
         self.transposed = transposed
         self.groups, self.width, rank = basis.shape
         self._is_complement = 2 * rank > self.width and self.width <= MAX_DENSE_WIDTH
-        vectors = _complement(basis) if self._is_complement else basis
+        vectors = _complement(precise(basis)).to(basis.dtype).to(basis.device) if self._is_complement else basis
         self._lead = () if self.groups == 1 else (self.groups,)
         self.vectors, self._dtype = vectors.shape[-1], vectors.dtype
         is_small = self.groups == 1 and not transposed and vectors.numel() < MIN_PACKED
@@ -129,18 +132,19 @@ class NullSpace:
 def _complement(basis: Tensor) -> Tensor:
     groups, width, rank = basis.shape
     if groups == 1:  # No column is padding, so the far quicker QR will do.
-        return torch.linalg.qr(basis.double(), "complete").Q[..., rank:].to(basis.dtype)
+        return torch.linalg.qr(basis, "complete").Q[..., rank:]
     identity = torch.eye(width, dtype=torch.float64, device=basis.device)
-    values, vectors = torch.linalg.eigh(identity - basis.double() @ basis.double().mT)
+    values, vectors = torch.linalg.eigh(identity - basis @ basis.mT)
     free = values > 0.5
-    return (vectors * free[:, None])[..., width - int(free.sum(-1).max()) :].to(basis.dtype)
+    return (vectors * free[:, None])[..., width - int(free.sum(-1).max()) :]
 
 
 def _multiplier(matrix: Tensor) -> Callable[[Tensor], Tensor]:
     """`rows @ matrix`. A CPU's BLAS repacks the matrix at every call, which oneDNN can do once for the task."""
     if len(matrix) > 1:
         return lambda rows: rows @ matrix
-    if not (matrix.is_cpu and MIN_PACKED <= matrix.numel() <= MAX_PACKED and torch.backends.mkldnn.is_available()):
+    can_pack = all(hasattr(torch.ops.mkldnn, private) for private in ("_reorder_linear_weight", "_linear_pointwise"))
+    if not (matrix.is_cpu and MIN_PACKED <= matrix.numel() <= MAX_PACKED and can_pack):
         plain = matrix[0].contiguous() if matrix.numel() < MIN_PACKED else matrix[0]
         return lambda rows: rows @ plain
     packed = torch.ops.mkldnn._reorder_linear_weight(matrix[0].T.contiguous(), 64)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from PIL.Image import Image
 from torch import Tensor
 
+from avalanche_ext.evaluation.heat_map import heat_map
 from avalanche_ext.evaluation.metrics import ContinualMetrics
 
 
@@ -19,7 +20,7 @@ class WandbLogger(BaseLogger):
     """One wandb run, which `close()` or leaving a `with` block finishes. Avalanche's own fails on wandb 0.32.
 
     ContinualMetrics' figures are plotted against `tasks`, and all other numbers against `iteration`.
-    Further arguments go to `wandb.init`.
+    `project` may be `team/project`. Further arguments go to `wandb.init`.
     """
 
     def __init__(
@@ -33,7 +34,9 @@ class WandbLogger(BaseLogger):
         super().__init__()
         if dir is not None:
             Path(dir).mkdir(parents=True, exist_ok=True)
+        team, _, project = project.rpartition("/")
         self._arguments = {
+            "entity": team or None,
             "project": project,
             "name": name,
             "config": dict(config or {}),
@@ -45,29 +48,31 @@ class WandbLogger(BaseLogger):
 
     def _start(self) -> None:
         self._run = wandb.init(**{"reinit": "create_new", **self._arguments})
-        self._run.define_metric("*", step_metric="iteration", step_sync=False)
-        for name in ("ACC", "SCORE", "BWT", "FWT", "FWT_vs_ONE"):
-            self._run.define_metric(name, step_metric="tasks")
+        self._plotted: set[str] = set()
+
+    @property
+    def id(self) -> str:
+        return self._run.id
 
     def log_metrics(self, metric_values: Sequence[MetricValue]) -> None:
         # wandb drops a point whose step goes backwards, so each x is logged as a value.
-        row: dict[str, Any] = {}
+        rows: dict[tuple[str, int], dict[str, Any]] = {}
         for metric in metric_values:
             axis = "tasks" if isinstance(metric.origin, ContinualMetrics) else "iteration"
-            parts = (
-                {f"{metric.name}/{k}": v for k, v in metric.value.items()} if isinstance(metric.value, dict) else None
-            )
-            for name, value in (parts or {metric.name: metric.value}).items():
-                if axis == "tasks" and isinstance(value, list):
-                    row[name] = wandb.Table([f"task {task}" for task in range(len(value[0]))], value)
-                elif (shown := _as_wandb_shows(value)) is not None:
-                    row |= {name: shown, axis: metric.x_plot}
-                elif value is not None:
-                    warnings.warn(f"wandb cannot show {name}, a {type(value).__name__}.", stacklevel=2)
-        if row:
+            is_matrix = axis == "tasks" and isinstance(metric.value, list)
+            if shown := _matrix(metric.name, metric.value) if is_matrix else _shown(metric.name, metric.value):
+                rows.setdefault((axis, metric.x_plot), {}).update(shown)
+        for (axis, x), row in rows.items():
             if self._run is None:
                 self._start()
-            self._run.log(row)
+            for name in row.keys() - self._plotted:
+                self._run.define_metric(name, step_metric=axis, step_sync=False)
+            self._plotted.update(row)
+            self._run.log({**row, axis: x})
+
+    def summarise(self, values: Mapping[str, Any]) -> None:
+        """Figures of the whole run, for wandb's table of runs."""
+        self._run.summary.update(dict(values))
 
     def close(self, failed: bool = False) -> None:
         if self._run is not None:
@@ -84,6 +89,22 @@ class WandbLogger(BaseLogger):
         """Loaded from a checkpoint, the logger resumes its run."""
         resume = {"id": self._run.id, "resume": "allow"} if self._run is not None else {}
         return {"_arguments": {**self._arguments, **resume}, "_run": None}
+
+
+def _matrix(name: str, rows: list[list[float | None]]) -> dict[str, Any]:
+    tasks = [f"task {task}" for task in range(len(rows[0]))]
+    curves = zip(tasks, rows[-1], strict=True)
+    shown: dict[str, Any] = {f"{name.removesuffix('_matrix')}/{task}": v for task, v in curves if v is not None}
+    picture = {"heat_map": wandb.Image(heat_map(rows))} if name == "accuracy_matrix" else {}
+    return shown | picture | {name: wandb.Table(tasks, rows)}
+
+
+def _shown(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return {part: shown for key, one in value.items() for part, shown in _shown(f"{name}/{key}", one).items()}
+    if (shown := _as_wandb_shows(value)) is None and value is not None:
+        warnings.warn(f"wandb cannot show {name}, a {type(value).__name__}.", stacklevel=3)
+    return {} if shown is None else {name: shown}
 
 
 def _as_wandb_shows(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Avalanche's own strategies on the loop that our strategies use, with what keeps them from running fixed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,11 @@ import torch
 from avalanche import models, training
 from avalanche.models import MultiTaskModule
 from avalanche.models.packnet import PackNetModel, PackNetPlugin
-from avalanche.training.plugins import AGEMPlugin, GEMPlugin, LwFPlugin
+from avalanche.training.plugins import AGEMPlugin, GEMPlugin, LwFPlugin, SynapticIntelligencePlugin
 from scipy.optimize import nnls
 from torch import Tensor, nn
 
+from avalanche_ext.core.devices import precise
 from avalanche_ext.errors import DivergedError, InputError, require
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.training.loop import Loop
@@ -56,7 +58,20 @@ class Replay(Loop, training.Replay):
 
 
 class SI(Loop, training.SynapticIntelligence):
-    pass
+    """On a CPU, Avalanche's records of earlier weights share memory with the weights, so its penalty is always 0."""
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        super()._before_training_exp(**kwargs)
+        self._copy(lambda plugin: plugin.ewc_data[0])
+
+    def _before_training_iteration(self, **kwargs: Any) -> None:
+        super()._before_training_iteration(**kwargs)
+        self._copy(lambda plugin: plugin.syn_data["old_theta"])
+
+    def _copy(self, records_of: Callable[[Any], dict[str, Any]]) -> None:
+        plugin = next(plugin for plugin in self.plugins if isinstance(plugin, SynapticIntelligencePlugin))
+        for record in records_of(plugin).values():
+            record.data = record.data.clone()
 
 
 class MAS(Loop, training.MAS):
@@ -115,7 +130,7 @@ class LeastSquaresGEMPlugin(GEMPlugin):
 
     def solve_quadprog(self, g: Tensor) -> Tensor:
         """Minimise ½vᵀPv + (Gg)ᵀv over v ≥ margin. With P = RᵀR that is a non-negative least squares in v - margin."""
-        memories, gradient = self.G.double(), g.double()
+        memories, gradient = precise(self.G), precise(g)
         gram = (memories @ memories.T).cpu().numpy() + GEM_RIDGE * np.eye(len(memories))
         linear = (memories @ gradient).cpu().numpy() + self.memory_strength * gram.sum(1)
         if not np.isfinite(linear).all():
@@ -123,4 +138,4 @@ class LeastSquaresGEMPlugin(GEMPlugin):
         values, vectors = np.linalg.eigh(gram)  # Cholesky fails where large gradients swamp the ridge.
         roots = np.sqrt(values.clip(min=GEM_RIDGE))
         excess, _ = nnls(roots[:, None] * vectors.T, -(vectors.T @ linear) / roots)
-        return (torch.from_numpy(excess + self.memory_strength).to(memories) @ memories + gradient).float()
+        return (torch.from_numpy(excess + self.memory_strength).to(memories) @ memories + gradient).float().to(g.device)

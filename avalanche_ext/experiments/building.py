@@ -190,7 +190,8 @@ def build_model(run: Run, stream: Stream) -> nn.Module:
 
 
 def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
-    if run.device != "cpu" and (torch.device(run.device).index or 0) >= torch.cuda.device_count():
+    device = torch.device(run.device)
+    if (device.index or 0) >= torch.get_device_module(device).device_count():
         raise InputError(f"This machine has no device {run.device}. Use --device cpu.")
     model = build_model(run, stream).to(run.device)
     optimizer: torch.optim.Optimizer

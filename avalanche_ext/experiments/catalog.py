@@ -35,11 +35,13 @@ STRATEGIES = {
     "agem": Entry(f"{_BASELINES}.AGEM", ("patterns_per_exp", "sample_size"), {"patterns_per_exp": 200}),
     "replay": Entry(f"{_BASELINES}.Replay", ("mem_size",), {"mem_size": 200}),
     "der": Entry(f"{_BASELINES}.DER", ("mem_size", "alpha", "beta"), {"mem_size": 200}),
-    "si": Entry(f"{_BASELINES}.SI", ("si_lambda", "eps"), {"si_lambda": 1.0, "eps": 1e-3}),
+    "si": Entry(f"{_BASELINES}.SI", ("si_lambda", "eps"), {"si_lambda": 100.0, "eps": 1e-3}),
     "mas": Entry(f"{_BASELINES}.MAS", ("lambda_reg", "alpha")),
     "packnet": Entry(f"{_BASELINES}.PackNet", ("prune_proportion", "post_prune_epochs"), {"prune_proportion": 0.75}),
     "pnn": Entry(f"{_BASELINES}.PNN"),
 }
+_TITLES = {"stil+": "STILPlus", "osn+": "OSNPlus", "one-warm": "ONE, warm start", "one-rounded": "ONE, rounded"}
+_TITLES |= {"lwf": "LwF", "agem": "A-GEM", "packnet": "PackNet", "joint": "Joint", "naive": "Naive", "replay": "Replay"}
 TEXT_OPTIONS = ("similarity_rule", "mode")
 DEFAULT_STRATEGIES = ["stil", "osn", "stil+", "osn+", "one", "naive", "ewc", "lwf", "gem"]
 
@@ -77,6 +79,11 @@ MODELS = {
 
 PROTOCOLS = ["quick", "paper", "stil-paper", "osn-paper"]
 FOLLOW_STIL = ("stil", "stil+", "gpm")
+
+
+def title(strategy: str) -> str:
+    is_known = strategy in STRATEGIES
+    return _TITLES.get(strategy, strategy.upper()) if is_known else strategy.replace(":", ".").rpartition(".")[2]
 
 
 def is_import_path(name: str) -> bool:

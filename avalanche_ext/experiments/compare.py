@@ -8,8 +8,8 @@ from filelock import FileLock, Timeout
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import ContinualMetrics
-from avalanche_ext.experiments import building, figures, results, tables
-from avalanche_ext.experiments.executors import execute_all
+from avalanche_ext.experiments import building, figures, results, tables, tracking
+from avalanche_ext.experiments.executors import execute_all, workers
 from avalanche_ext.experiments.planning import plan_runs, trials
 from avalanche_ext.experiments.results import Record
 from avalanche_ext.experiments.runner import finished_record
@@ -20,7 +20,9 @@ from avalanche_ext.files import write_text
 def compare(job: Job, command: str) -> bool:
     """Returns whether every run finished."""
     planned = plan_runs(job)
-    checksum = _check(planned)
+    if job.wandb is not None:
+        tracking.require_login(job.wandb)
+    checksum = _check(planned, on_slurm=job.slurm is not None)
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(job.folder / ".lock", timeout=0).acquire()
@@ -42,10 +44,11 @@ def compare(job: Job, command: str) -> bool:
     return all(map(results.is_finished, records))
 
 
-def _check(runs: list[Run]) -> str:
+def _check(runs: list[Run], on_slurm: bool) -> str:
     """Read the data and build every strategy once, so that bad input stops the job before any training."""
     checksum, streams = building.data_checksum(runs[0]), {}
-    for run in {run.label: run.model_copy(update={"seed": 0}) for run in runs}.values():
+    here = {"seed": 0, "device": "cpu"} if on_slurm else {"seed": 0}  # A login node has no GPU.
+    for run in {run.label: run.model_copy(update=here) for run in runs}.values():
         if run.heads not in streams:
             streams[run.heads] = building.build_stream(run)
         stream = streams[run.heads]
@@ -83,10 +86,10 @@ def _run_all(job: Job, runs: list[Run], checksum: str, project: str | None) -> l
     pending = sorted((run for key, run in unique.items() if key not in done), key=lambda run: run.seed)
     # Logging FWT against ONE after each task needs ONE's result first.
     phases = [[r for r in pending if (r.label == "one") == first] for first in (True, False)] if project else [pending]
-    progress = job.jobs == 1 and job.slurm is None and sys.stderr.isatty()
+    progress = workers(job, len(pending)) == 1 and job.slurm is None and sys.stderr.isatty()
     for phase in phases:
-        finished = list(done.values())
-        calls = [(r, folder, results.separate_accuracies(r.settings(), finished), project, progress) for r in phase]
+        separate_of = results.separate_accuracies(list(done.values()))
+        calls = [(r, folder, separate_of(r.settings()), project, progress) for r in phase]
         for run, record in execute_all(calls, job):
             done[run.key] = record
             outcome = f"failed: {record['error']}" if "error" in record else f"{run.split} ACC {record['acc']:.2%}"

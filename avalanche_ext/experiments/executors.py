@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from joblib import Parallel, delayed
+import psutil
+from joblib import Parallel, cpu_count, delayed
 
-from avalanche_ext.errors import InputError
 from avalanche_ext.experiments.results import Record, failed_record
 from avalanche_ext.experiments.runner import execute
 from avalanche_ext.experiments.settings import Job, Run
+from avalanche_ext.experiments.slurm import on_slurm
+
+MEMORY_MARGIN = 3
 
 Call = tuple[Any, ...]  # the arguments of `execute`
 
@@ -19,8 +22,17 @@ def execute_all(calls: Sequence[Call], job: Job) -> Iterator[tuple[Run, Record]]
     if not calls:
         return iter(())
     if job.slurm is not None:
-        return _on_slurm(calls, job)
-    return _on_cores(calls, job.jobs) if job.jobs > 1 else map(_execute, calls)
+        return on_slurm(_execute, calls, job)
+    count = workers(job, len(calls))
+    return _on_cores(calls, count) if count > 1 else map(_execute, calls)
+
+
+def workers(job: Job, runs: int) -> int:
+    """This process has read the data and built the models, so it shows roughly what a worker needs."""
+    if job.jobs is not None or job.device != "cpu":
+        return job.jobs or 1
+    fitting = psutil.virtual_memory().available // (MEMORY_MARGIN * psutil.Process().memory_info().rss)
+    return max(1, min(runs, cpu_count() // job.threads, fitting))
 
 
 def _execute(call: Call) -> tuple[Run, Record]:
@@ -40,26 +52,3 @@ def _on_cores(calls: Sequence[Call], jobs: int) -> Iterator[tuple[Run, Record]]:
         else:
             for call in pending.values():
                 yield from _on_cores([call], jobs)
-
-
-def _on_slurm(calls: Sequence[Call], job: Job) -> Iterator[tuple[Run, Record]]:
-    try:
-        import submitit
-    except ImportError:
-        raise InputError('--slurm needs submitit. In a clone, run: pip install ".[slurm]"') from None
-    parameters = {"job_name": "avalanche-ext", "time": 24 * 60, "cpus_per_task": job.threads, **(job.slurm or {})}
-    try:
-        # submitit reads % in its folder as a placeholder, and Slurm does too.
-        if "%" in str(job.folder.resolve()):
-            raise ValueError("the result folder's path holds a %")
-        executor = submitit.SlurmExecutor(job.folder / "slurm")
-        executor.update_parameters(**parameters)
-        submitted = executor.map_array(_execute, calls)
-    except (RuntimeError, ValueError, TypeError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"Slurm took no job ({cause}). Check the --slurm settings, or use --jobs.") from None
-    for call, one in zip(calls, submitted, strict=True):
-        try:
-            yield one.result()
-        except RuntimeError:
-            yield call[0], failed_record(call[0], f"Slurm job {one.job_id} ended early. See {one.paths.stderr}.")

@@ -1,6 +1,7 @@
 """Figures of one benchmark's runs, averaged over seeds."""
 
 import math
+import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,15 +13,18 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from avalanche_ext.evaluation import heat_map
+from avalanche_ext.experiments import catalog
 from avalanche_ext.experiments.results import Record
 from avalanche_ext.experiments.tables import Group, group_runs, printable
 from avalanche_ext.files import replacing
 
 MAX_GROUPS = 40
 MAX_LAYERS = 12
+TITLE_WIDTH = 26
 MARKERS = "osD^vP*X"
 # Users' names are text, never maths. Type 42 fonts are what publishers ask for.
-STYLE: Any = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "font.size": 9}
+STYLE: Any = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "font.size": 9, "axes.titlesize": 9}
 
 
 def draw_all(records: Sequence[Record], folder: Path, formats: Sequence[str], prefix: str = "") -> None:
@@ -41,16 +45,25 @@ def draw_all(records: Sequence[Record], folder: Path, formats: Sequence[str], pr
 
 
 def _name(group: Group, groups: Sequence[Group]) -> str:
-    name = group.strategy + (f" ({group.protocol})" if len({other.protocol for other in groups}) > 1 else "")
-    return printable(name)[:60]
+    """As the papers spell it. An import path is cut to its last part, unless two would then look alike."""
+    strategy, _, variant = group.strategy.partition("@")
+    paths = {other.strategy.partition("@")[0] for other in groups}
+    is_unique = sum(catalog.title(path) == catalog.title(strategy) for path in paths) == 1
+    notes = [variant.replace(",", ", "), group.protocol * (len({other.protocol for other in groups}) > 1)]
+    name = catalog.title(strategy) if is_unique or strategy in catalog.STRATEGIES else strategy
+    return printable(name + (f" ({', '.join(filter(None, notes))})" if any(notes) else ""))[:60]
+
+
+def _title(group: Group, groups: Sequence[Group]) -> str:
+    return textwrap.fill(_name(group, groups), TITLE_WIDTH)
 
 
 def _look(index: int) -> dict[str, Any]:
     return {"color": f"C{index % 10}", "marker": MARKERS[(index + index // 10) % len(MARKERS)]}
 
 
-def _mean_matrix(group: Group) -> np.ndarray:
-    return 100 * np.array([run["accuracy_matrix"] for run in group.finished.values()], dtype=float).mean(0)
+def _matrices(group: Group) -> np.ndarray:
+    return 100 * np.array([run["accuracy_matrix"] for run in group.finished.values()], dtype=float)
 
 
 def _panels(count: int, width: float, height: float) -> tuple[Figure, list[Any]]:
@@ -71,14 +84,13 @@ def _legend(figure: Figure, lines: Sequence[Any], groups: Sequence[Group]) -> No
 
 
 def accuracy_matrices(groups: Sequence[Group]) -> Figure:
-    figure, panels = _panels(len(groups), 2.6, 2.6)
-    for group, panel in zip(groups, panels, strict=True):
-        image = panel.imshow(_mean_matrix(group), vmin=0, vmax=100)
-        panel.set_title(_name(group, groups), fontsize=8)
-        _whole_ticks(panel.xaxis, panel.yaxis)
-    figure.supxlabel("Task tested")
-    figure.supylabel("After training task")
-    figure.colorbar(image, ax=panels, label="Accuracy (%)", shrink=0.8)
+    matrices = [_matrices(group).mean(0) for group in groups]
+    size = heat_map.panel_inches(max(map(len, matrices)))
+    figure, panels = _panels(len(groups), size, size + 0.2)
+    for group, panel, matrix in zip(groups, panels, matrices, strict=True):
+        image = heat_map.draw_matrix(panel, matrix)
+        panel.set_title(_title(group, groups))
+    heat_map.label_matrices(figure, image)
     return figure
 
 
@@ -86,9 +98,12 @@ def accuracy_over_tasks(groups: Sequence[Group]) -> Figure:
     figure = Figure((8.5, 4.2), layout="constrained")
     panel, lines = figure.add_subplot(), []
     for index, group in enumerate(groups):
-        means = [row[: task + 1].mean() for task, row in enumerate(_mean_matrix(group))]
-        lines += panel.plot(range(1, len(means) + 1), means, markersize=4, **_look(index))
-    panel.set(xlabel="Tasks trained", ylabel="Mean accuracy on those tasks (%)")
+        means = np.array([[row[: task + 1].mean() for task, row in enumerate(one)] for one in _matrices(group)])
+        tasks = range(1, means.shape[1] + 1)
+        lines += panel.plot(tasks, means.mean(0), markersize=4, **_look(index))
+        panel.fill_between(tasks, means.min(0), means.max(0), color=lines[-1].get_color(), alpha=0.15, linewidth=0)
+    bands = "; bands span the seeds" if any(len(group.finished) > 1 for group in groups) else ""
+    panel.set(xlabel=f"Tasks trained{bands}", ylabel="Mean accuracy on those tasks (%)")
     panel.grid(alpha=0.3)
     _whole_ticks(panel.xaxis)
     _legend(figure, lines, groups)
@@ -105,7 +120,7 @@ def accuracy_against_cost(groups: Sequence[Group]) -> Figure:
             cost, spread = scale * fmean(group.values(key) or [np.nan]), accuracies.std(ddof=int(len(accuracies) > 1))
             lines.append(panel.errorbar(cost, accuracies.mean(), spread, linestyle="none", **_look(index))[0])
         panel.set(xscale="log", xlabel=title)
-        panel.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
+        panel.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 3)))
         panel.xaxis.set_major_formatter("{x:g}")
         panel.xaxis.set_minor_formatter("")
         panel.grid(alpha=0.3)
@@ -124,7 +139,7 @@ def layer_room(groups: Sequence[Group]) -> Figure | None:
         shares = [run["fullness"] for run in group.finished.values()]
         room = [100 * (1 - fmean(share.get(name, 0) for share in shares)) for name in shares[0]]
         panel.bar_label(panel.barh([printable(name) for name in shares[0]], room), fmt="%.0f", padding=2)
-        panel.set(xlim=(0, 112), title=_name(group, groups))
+        panel.set(xlim=(0, 112), title=_title(group, groups))
         panel.invert_yaxis()
     figure.supxlabel("Room left after the last task (%)")
     return figure
@@ -147,7 +162,7 @@ def similar_tasks(groups: Sequence[Group]) -> Figure | None:
         for task, by_layer in run["similar_tasks"].items():
             grid[position[int(task)], [position[other] for other in by_layer.get(layer, ())]] = 1
         panel.imshow(grid, cmap="Blues", vmin=0, vmax=1)
-        panel.set(title=printable(layer), xlabel="Earlier task", ylabel="New task")
+        panel.set(title=textwrap.fill(printable(layer), TITLE_WIDTH), xlabel="Earlier task", ylabel="New task")
         _whole_ticks(panel.xaxis, panel.yaxis)
     figure.suptitle(f"Dark: found similar by {_name(group, groups)}, seed {seed}")
     return figure

@@ -12,7 +12,7 @@ CHECKOUT = Path(__file__).parents[2]
 
 
 def hardware(device: str = "cpu") -> str:
-    if device != "cpu":
+    if device.startswith("cuda"):
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     info = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
     name = next((line.partition(":")[2].strip() for line in info if line.startswith("model name")), platform.machine())

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,18 +41,25 @@ def is_finished(record: Record) -> bool:
     return record.get("status", "finished") == "finished"
 
 
-def separate_accuracies(settings: dict[str, Any], records: Sequence[Record]) -> list[float] | None:
-    """Each task's accuracy under plain ONE, on the same data, seed and protocol."""
-    for record in records:
-        same = all(record["settings"].get(key) == settings.get(key) for key in (*SAME_DATA, "seed", "protocol"))
-        if record["strategy"] == "one" and is_finished(record) and same:
-            return [row[task] for task, row in enumerate(record["accuracy_matrix"])]
-    return None
+def separate_accuracies(records: Sequence[Record]) -> Callable[[dict[str, Any]], list[float] | None]:
+    """From a run's settings to each task's accuracy under plain ONE, on the same data, seed and protocol."""
+
+    def pairing(settings: dict[str, Any]) -> str:
+        return json.dumps([settings.get(key) for key in (*SAME_DATA, "seed", "protocol")], sort_keys=True)
+
+    diagonals = {
+        pairing(record["settings"]): [row[task] for task, row in enumerate(record["accuracy_matrix"])]
+        for record in reversed(records)
+        if record["strategy"] == "one" and is_finished(record)
+    }
+    return lambda settings: diagonals.get(pairing(settings))
 
 
 def with_fwt_vs_one(records: Sequence[Record]) -> list[Record]:
+    separate_of = separate_accuracies(records)
+
     def completed(record: Record) -> Record:
-        separate = separate_accuracies(record["settings"], records) if is_finished(record) else None
+        separate = separate_of(record["settings"]) if is_finished(record) else None
         return {**record, "fwt_vs_one": scores.fwt_vs_one(record["accuracy_matrix"], separate)} if separate else record
 
     return [completed(record) for record in records]
@@ -74,8 +81,11 @@ def _is_covered(path: Path, records: Sequence[Record]) -> bool:
         old = read_results(path)
     except InputError:
         return False
-    new = [(record["settings"], record["accuracy_matrix"]) for record in records]
-    return all((record["settings"], record["accuracy_matrix"]) in new for record in old if is_finished(record))
+
+    def outcomes(runs: Sequence[Record]) -> set[str]:
+        return {json.dumps([r["settings"], r["accuracy_matrix"]], sort_keys=True) for r in runs if is_finished(r)}
+
+    return outcomes(old) <= outcomes(records)
 
 
 def read_results(path: Path) -> list[Record]:

@@ -1,11 +1,10 @@
 """One run: train task after task, and measure every task after each."""
 
 import json
-import os
 import shutil
 import time
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,8 @@ from tqdm import tqdm
 from avalanche_ext.compat.pickling import pickle_by_name
 from avalanche_ext.core.seeding import seed_globals
 from avalanche_ext.errors import DivergedError, InputError, NoRoomWarning
-from avalanche_ext.evaluation import ContinualMetrics, WandbLogger
+from avalanche_ext.evaluation import ContinualMetrics
+from avalanche_ext.experiments import tracking
 from avalanche_ext.experiments.building import Stream, all_at_once, build_strategy, build_stream, with_automatic_choices
 from avalanche_ext.experiments.measures import measures
 from avalanche_ext.experiments.provenance import commit, hardware
@@ -69,18 +69,17 @@ class _Runner:
 
     def finish(self, stored: Record | None, project: str | None, folder: Path) -> Record:
         name = f"{self.run.label} seed {self.run.seed}"
-        tracking: AbstractContextManager[Any] = nullcontext()
+        self.logger, self.is_logged = None, False
         if project is not None:
-            os.environ.setdefault("WANDB_SILENT", "true")
-            for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-                os.environ[variable] = str(folder.resolve() / "wandb")
-            tracking = WandbLogger(project, name, self.run.settings(), folder, group=self.run.label)
-        with tracking as self.logger, warnings.catch_warnings():
+            self.logger, self.is_logged = tracking.open_logger(self.run, project, folder, self.checkpoints)
+        with self.logger or nullcontext(), warnings.catch_warnings():
             warnings.simplefilter("ignore", NoRoomWarning)  # The record's `fullness` says it.
             if stored is None:
                 stored = self._train(name)
             else:
                 self._recall([stored["initial_accuracy"], *stored["accuracy_matrix"]])
+            if self.logger is not None:
+                self.logger.summarise({key: stored[key] for key in tracking.SUMMARY if stored.get(key) is not None})
         return {**stored, "wandb_project": project} if project else stored
 
     def _train(self, name: str) -> Record:
@@ -101,8 +100,9 @@ class _Runner:
             experiences[done:], name, len(experiences), False, initial=done, unit="task", disable=not self.progress
         )
         for experience in bar:
-            self._learn(strategy, experience)
-            strategy.eval(stream.scored)
+            with tracking.watching(strategy, self.logger, stream.classes if experience is experiences[-1] else None):
+                self._learn(strategy, experience)
+                strategy.eval(stream.scored)
             if run.strategy == "joint":
                 self._recall([self._row(0), *[[None] * len(stream.train)] * (len(stream.train) - 1), self._row(1)])
             else:
@@ -122,7 +122,8 @@ class _Runner:
         device = torch.device(self.run.device)
         seed_globals(device, self.run.seed, "task", len(self.metrics.trained))  # for strategies that do not seed
         started = time.perf_counter()
-        with torch.autocast(device.type, torch.bfloat16, self.run.precision == "bfloat16", cache_enabled=False):
+        dtype = getattr(torch, self.run.precision)
+        with torch.autocast(device.type, dtype, cache_enabled=False) if dtype != torch.float32 else nullcontext():
             strategy.train(experience, reset_optimizer_state=True)
         if not all(bool(parameter.isfinite().all()) for parameter in strategy.model.parameters()):
             raise DivergedError("Training diverged: a weight is not finite. Lower the learning rate.")
@@ -131,10 +132,10 @@ class _Runner:
     def _row(self, index: int) -> list[float | None]:
         return [self.metrics.rows[index].get(task) for task in range(len(self.stream.train))]
 
-    def _recall(self, rows: list[Any]) -> None:
+    def _recall(self, rows: list[Any], is_logged: bool = False) -> None:
         self.metrics.rows = [{task: value for task, value in enumerate(row) if value is not None} for row in rows]
         self.metrics.trained = list(range(len(rows) - 1))
-        for tasks in range(1, len(rows)):
+        for tasks in () if is_logged else range(1, len(rows)):
             self._log(tasks)
 
     def _log(self, tasks: int) -> None:
@@ -167,7 +168,7 @@ class _Runner:
             with (self.checkpoints / f"{done}.state").open("rb") as file:
                 maybe_load_checkpoint(strategy, file)
             strategy.evaluator.metrics = [self.metrics]
-        self._recall(progress["rows"])
+        self._recall(progress["rows"], self.is_logged)
         self.seconds = progress["seconds"]
         self.machines = list(dict.fromkeys([*progress.get("machines", []), *self.machines]))
         self.commits = list(dict.fromkeys([*progress.get("commits", []), *self.commits]))

@@ -77,8 +77,10 @@ class Shared(Settings):
     )
     protocol: str = Field("quick", description=", ".join(catalog.PROTOCOLS))
     split: Literal["test", "validation"] = Field("test", description="test, or validation while you choose settings")
-    device: str = Field("cpu", description="cpu, cuda or cuda:N")
-    precision: Literal["float32", "bfloat16"] = Field("float32", description="bfloat16 trains under autocast")
+    device: str = Field("cpu", description="cpu, cuda, cuda:N or mps")
+    precision: Literal["float32", "bfloat16", "float16"] = Field(
+        "float32", description="or bfloat16 or float16, by autocast"
+    )
     threads: Count = Field(1, description="CPU threads per run")
 
     @field_validator("benchmark")
@@ -89,8 +91,8 @@ class Shared(Settings):
     @field_validator("device")
     @classmethod
     def _known_device(cls, name: str) -> str:
-        if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-            raise unknown("device", name, ["cpu", "cuda", "cuda:0"])
+        if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+            raise unknown("device", name, ["cpu", "cuda", "cuda:0", "mps"])
         return name
 
 
@@ -107,9 +109,9 @@ class Job(Shared):
     sweep: dict[str, list[Any]] = Field({}, description="run every combination, such as density=0.1,0.3,0.5")
     tune: Count | None = Field(None, description="first try this many settings per strategy on validation data")
     tune_tasks: Count | None = Field(None, description="tune on only the first few tasks")
-    jobs: Count = Field(1, description="how many runs at once")
+    jobs: Count | None = Field(None, description="how many runs at once; by default as many as the CPU has room for")
     slurm: dict[str, Any] | None = Field(None, description="run on Slurm, such as partition=gpu time=120")
-    wandb: str | None = Field(None, description="log each run to this wandb project")
+    wandb: str | None = Field(None, description="log each run to this wandb project, or team/project")
     out: str | None = Field(None, description="the result folder; results/<benchmark> by default")
 
     @field_validator("protocol")

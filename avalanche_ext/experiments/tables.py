@@ -38,10 +38,7 @@ class Group:
     protocol: str
     strategy: str
     runs: dict[int, Record] = field(default_factory=dict)
-
-    @property
-    def finished(self) -> dict[int, Record]:
-        return {seed: run for seed, run in self.runs.items() if is_finished(run)}
+    finished: dict[int, Record] = field(default_factory=dict)
 
     def values(self, key: str) -> list[float]:
         return [run[key] for run in self.finished.values() if run.get(key) is not None]
@@ -62,6 +59,7 @@ def group_runs(records: Sequence[Record]) -> list[Group]:
         earlier = group.finished.get(record["seed"])
         if earlier is None:
             group.runs[record["seed"]] = record
+            group.finished |= {record["seed"]: record} if is_finished(record) else {}
         elif is_finished(record) and earlier["accuracy_matrix"] != record["accuracy_matrix"]:
             raise InputError(
                 f"{key[2]} on {key[0]} has two different results for seed {record['seed']}. Leave one out."

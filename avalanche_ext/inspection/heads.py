@@ -55,6 +55,7 @@ class Heads:
         self._rename = partial(_common_name, self._prefixes) if self.multi_heads else str
         idle = [from_avalanche(name).adaptation for name in ("DynamicModule", "MultiTaskModule") if dynamic]
         self._as_built = [Structure(m) for m in dynamic.values() if getattr(type(m), "adaptation", None) not in idle]
+        self.adapts = bool(self._as_built)  # A multi-task model may have nothing that grows.
 
     def in_head(self, name: str) -> bool:
         return name.startswith(self._prefixes)

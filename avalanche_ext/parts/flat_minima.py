@@ -56,7 +56,7 @@ class FlatMinima(Sharpness, Part):
         self._one_pass = bool(self.mixup_weight) and _rows_can_share_a_pass(task)
 
     def before_step(self, task: CurrentTask) -> None:
-        if (batch := task.batch) is None:
+        if task.step % self.ascent_every or (batch := task.batch) is None:
             return
         if self.mixup_weight and any(x.is_floating_point() for x in tensors_in(batch[0])):
             require(not task.caller.has_own_loss, "mixup_weight", self.mixup_weight, "0 where there is no criterion")
@@ -76,7 +76,8 @@ class FlatMinima(Sharpness, Part):
         if self._mixed is not None:
             outputs = task.caller.appended_outputs if self._one_pass else task.caller.outputs(self._mixed.own)
             loss = loss + self._mixed_loss(task, self._mixed, outputs)
-        loss.backward()
+        scaling = task.caller.runner.scaling
+        scaling.scaled(loss).backward()  # The ascent has a length of its own, so the scale needs no undoing.
         masked = self.subnetworks.weights if self.subnetworks else {}
         weights, gradients = [], []
         for name, weight in task.tensors.parameters.items():
@@ -85,7 +86,8 @@ class FlatMinima(Sharpness, Part):
                 weights.append(weight)
                 gradients.append(gradient.mul_(masked[name].mask) if name in masked else gradient)
             weight.grad = None
-        self._moved = list(zip(weights, ascend(weights, gradients, self.rho), strict=True))
+        if not scaling.has_overflowed(gradients):
+            self._moved = list(zip(weights, ascend(weights, gradients, self.rho), strict=True))
 
     def shape_loss(self, task: CurrentTask) -> Tensor | None:
         if self._mixed is None:

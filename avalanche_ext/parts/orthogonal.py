@@ -13,7 +13,7 @@ from avalanche_ext.parts.detector import SimilarTasks
 from avalanche_ext.parts.part import Part, RoomWarning
 from avalanche_ext.parts.task import CurrentTask
 
-CORRECT_EVERY = 32
+CORRECT_EVERY, CORRECT_FREE_EVERY = 32, 16
 
 
 class OrthogonalSteps(Part):
@@ -37,6 +37,8 @@ class OrthogonalSteps(Part):
     def begin(self, task: CurrentTask) -> None:
         bases, found = self.bases, self.detector
         names = bases.weights(task) if task.unlabelled else task.names(Role.LAYER)
+        # Adam would size its steps by the directions that are then removed.
+        is_sgd = type(task.optimizer) is torch.optim.SGD
         for name in names if bases.state["tasks"] else ():
             if name not in bases.state["bases"]:  # a head of a type with no rule
                 self._held[name] = task.tensors[name].detach().clone()
@@ -48,10 +50,8 @@ class OrthogonalSteps(Part):
             if opened.numel():
                 self.opened[name] = opened
             weight, module = task.tensors.parameters[name], task.tensors.modules[layer]
-            self.projected[name] = ProjectedWeight(weight, NullSpace(closed, is_transposed(module)), module)
-        self._steps_leave_null_space = type(task.optimizer) is not torch.optim.SGD or any(
-            group["weight_decay"] for group in task.optimizer.param_groups
-        )
+            self.projected[name] = ProjectedWeight(weight, NullSpace(closed, is_transposed(module)), module, is_sgd)
+        self._steps_leave_null_space = not is_sgd or any(group["weight_decay"] for group in task.optimizer.param_groups)
         self._room.check(
             task.label, {n: share for n, share in bases.fullness(task.store).items() if n not in self.opened}
         )
@@ -67,6 +67,10 @@ class OrthogonalSteps(Part):
     def constrain_step(self, task: CurrentTask) -> None:
         if self._steps_leave_null_space and (task.step + 1) % CORRECT_EVERY == 0:
             self._correct(task)
+        elif (task.step + 1) % CORRECT_FREE_EVERY == 0:
+            for weight in self.projected.values():
+                if weight.steps_freely:
+                    weight.correct()
 
     def after_epoch(self, task: CurrentTask) -> None:
         self._correct(task)

@@ -81,7 +81,8 @@ class Subnetworks(Part):
         self._follow_other_writers()
 
     def before_update(self, task: CurrentTask) -> None:
-        if not self.masks:
+        gradients = (parameter.grad for parameter in task.tensors.parameters.values())
+        if not self.masks and not task.caller.runner.scaling.has_overflowed(gradients):
             for weight in self.weights.values():
                 weight.note_gradient()
 

@@ -54,6 +54,7 @@ class Callbacks(Common, SupervisedPlugin):
             wrappers["criterion"] = dispatcher.criterion
         if not isinstance(strategy, Loop):
             wrappers["_unpack_minibatch"] = dispatcher.unpack_minibatch
+            wrappers |= {"backward": dispatcher.backward, "optimizer_step": dispatcher.optimizer_step}
         override(strategy, wrappers)
         return learner
 

@@ -7,6 +7,8 @@ from avalanche.training.templates import SupervisedTemplate
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.training.host import Host
+from avalanche_ext.training.loop import Loop
+from avalanche_ext.training.ranks import Ranks
 
 MIN_EXPERIENCE = 50
 _PLUGINS = {
@@ -21,6 +23,8 @@ def check_combination(method: object, kind: type, strategy: Host) -> None:
     name = type(method).__name__
     if not isinstance(strategy, SupervisedTemplate):
         raise InputError(f"{name} needs a SupervisedTemplate, such as Naive, and {type(strategy).__name__} is none.")
+    if Ranks(strategy.model).count > 1 and not isinstance(strategy, Loop):
+        raise InputError(f"On several processes, use the strategy {name.removesuffix('Plugin')} in place of {name}.")
     for step in ("train", "training_epoch", "forward"):
         own = getattr(type(strategy), step)
         if own is not getattr(SupervisedTemplate, step) and own.__module__.startswith("avalanche."):

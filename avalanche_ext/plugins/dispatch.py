@@ -46,6 +46,18 @@ class Dispatcher:
         is_own = strategy._criterion is None and has_plain_criterion(strategy)
         return self._learner.runner.own_loss if is_own else compute()
 
+    def backward(self, backward: Callable[[], None]) -> None:
+        """Avalanche's own scales no loss. One that a user wrote stays as it is."""
+        strategy, scaling = self._learner.strategy, self._learner.runner.scaling
+        if not scaling.is_on or not backward.__module__.startswith("avalanche."):
+            backward()
+            return
+        scaling.backward(strategy.loss, strategy.retain_graph)
+        scaling.unscale(strategy.optimizer)
+
+    def optimizer_step(self, step: Callable[[], None]) -> None:
+        self._learner.runner.scaling.step(self._learner.strategy.optimizer, step)
+
     def unpack_minibatch(self, unpack: Callable[[], None]) -> None:
         """Avalanche's own can move only a list of tensors."""
         strategy = self._learner.strategy

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from avalanche_ext.compat.overrides import original
 from avalanche_ext.compat.pickling import pickle_by_name
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.errors import InputError
@@ -21,8 +22,10 @@ from avalanche_ext.store.tasks import Store
 from avalanche_ext.training.caller import Caller
 from avalanche_ext.training.experiences import classes
 from avalanche_ext.training.host import Host
+from avalanche_ext.training.loaders import BatchLoader
 from avalanche_ext.training.loop import Loop
 from avalanche_ext.training.optimizers import ParameterGroups
+from avalanche_ext.training.ranks import Ranks
 from avalanche_ext.training.runner import ModelRunner, require_finite
 from avalanche_ext.training.samples import TaskData
 from avalanche_ext.training.schedule import restore_schedule, schedule_of
@@ -53,6 +56,7 @@ class Learner:
         self._experiences = 0
         self._trained_by: int | None = None  # the thread whose task is trained, but not yet stored
         self._norms: list[float] = []
+        self.reads_whole_batches: bool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         pickle_by_name(self.strategy.optimizer)
@@ -116,6 +120,8 @@ class Learner:
         self.runner.has_seen_labels |= label != 0 and not infers_task
         self.runner.enter(self.strategy.experience, self.strategy.train_mb_size)
         self.runner.default_task = label
+        if not isinstance(self.strategy, Loop):
+            self.runner.start_scaling(original(self.strategy, "optimizer_step").__module__.startswith("avalanche."))
 
     def choose_data(self) -> None:
         assert self._opened is not None
@@ -132,6 +138,8 @@ class Learner:
         beginning.load_start(self.task)
         self.parts.run(Part.choose_start, self.task)
         self.parts.run(Part.begin, self.task)
+        self.reads_whole_batches = isinstance(self.strategy.dataloader, BatchLoader)
+        Ranks(self.strategy.model).require_equal(f"the start of task {label}", self.task.tensors.values())
 
     def end_training(self) -> None:
         """Storing waits for the other plugins, which may still change the weights, or until one of them reads it."""
@@ -179,6 +187,7 @@ class Learner:
             self.parts.run(Part.encode, task)
         task.finished = ending.with_task(task, self._opened.visit, self.as_built, others_moved)
         self.parts.run(Part.after_storing, task)
+        Ranks(self.strategy.model).require_equal(f"the end of task {task.label}", task.tensors.values())
         ending.warn_if_dead(task)
         with private_randomness(self.strategy.device):
             ending.check_earlier_tasks(before, task.finished, task.label, others_moved)

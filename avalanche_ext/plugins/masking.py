@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from avalanche_ext.arguments import OSNArguments, OSNPlusArguments, Sharpness, WSNArguments
+from avalanche_ext.arguments import OSNArguments, OSNPlusArguments, Sharpness, WSNArguments, names
 from avalanche_ext.errors import InputError
 from avalanche_ext.parts.flat_minima import FlatMinima
 from avalanche_ext.parts.old_inputs import OldInputs
@@ -55,5 +55,4 @@ class OSNPlusPlugin(MethodPlugin, OSNPlusArguments):
 def _flat_minima(given: Sharpness, subnetworks: Subnetworks) -> list[Part]:
     if not given.rho and not given.mixup_weight:
         return []
-    mixup = {"mixup_weight": given.mixup_weight, "mixup_alpha": given.mixup_alpha}
-    return [FlatMinima(rho=given.rho, subnetworks=subnetworks, **mixup)]
+    return [FlatMinima(subnetworks=subnetworks, **{name: getattr(given, name) for name in names(Sharpness)})]

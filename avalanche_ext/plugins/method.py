@@ -61,12 +61,15 @@ class MethodPlugin(Callbacks):
         finished = self._finished
         return standalone(finished, finished.label(task))
 
-    def save(self, path: saving.PathLike, inference_only: bool = False, frozen_weights: bool = True) -> None:
+    def save(self, path: saving.PathLike, inference_only: bool = False, frozen_weights: bool | None = None) -> None:
         """Being killed leaves the old file or the new. With `inference_only` the file holds no samples and no bases.
-        Without `frozen_weights` it names those by checksum, and takes them from the model when it is loaded.
+        Without `frozen_weights` it names those by checksum, and takes them from the model when it is loaded. By
+        default they are left out only of a pretrained model's file for inference.
         """
         if not self._finished.history or self._learner is None:
             raise InputError("There is nothing to save yet. Call save() once a task is finished.")
+        if frozen_weights is None:
+            frozen_weights = not (inference_only and self._learner.plan and self._learner.plan["pretrained"])
         contents = checked("inference_only", inference_only, FLAG), checked("frozen_weights", frozen_weights, FLAG)
         saving.save(self._learner.progress(), self._name, self._arguments, path, *contents)
 

@@ -18,4 +18,8 @@ def summary(learner: Learner | None, fullness: dict[str, float]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     kind = "pretrained" if learner.plan["pretrained"] else "random"
-    return "\n".join([*lines, f"Tasks: {len(labels)}. The initial weights are taken as {kind}."])
+    lines.append(f"Tasks: {len(labels)}. The initial weights are taken as {kind}.")
+    if learner.reads_whole_batches is not None:
+        how = "in whole batches" if learner.reads_whole_batches else "sample by sample"
+        lines.append(f"The last task was read {how}.")
+    return "\n".join(lines)

@@ -63,9 +63,10 @@ class ContinualStrategy(Loop, SupervisedTemplate):
         """A finished task as a plain module in evaluation mode, which needs neither this package nor Avalanche."""
         return self.method.export(task)
 
-    def save(self, path: PathLike, inference_only: bool = False, frozen_weights: bool = True) -> None:
+    def save(self, path: PathLike, inference_only: bool = False, frozen_weights: bool | None = None) -> None:
         """Being killed leaves the old file or the new. With `inference_only` the file holds no samples and no bases.
-        Without `frozen_weights` it names those by checksum, and takes them from the model when it is loaded.
+        Without `frozen_weights` it names those by checksum, and takes them from the model when it is loaded. By
+        default they are left out only of a pretrained model's file for inference.
         """
         self.method.save(path, inference_only, frozen_weights)
 

@@ -13,11 +13,11 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from avalanche_ext.errors import InputError
+from avalanche_ext.streams.image_cache import DecodedImages
 from avalanche_ext.training.batches import WholeBatchDataset
 
 MAX_DEPTH = 8
 NEARLY_WHITE = 240
-MAX_CACHE_BYTES = 512 * 2**20
 LEFT_BEHIND = {
     "thumbs.db",
     "ehthumbs.db",
@@ -135,22 +135,6 @@ def _on_a_ground(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
 
 
-class DecodedImages:
-    """Keeps decoded images for a whole benchmark until MAX_CACHE_BYTES. The rest are read again at each use."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._kept: dict[Path, Tensor] = {}
-
-    def read(self, path: Path) -> Tensor:
-        image = self._kept.get(path)
-        if image is None:
-            image = read_image(path, self.size)
-            if (len(self._kept) + 1) * image.nbytes <= MAX_CACHE_BYTES:
-                self._kept[path] = image
-        return image
-
-
 class ImageFiles(WholeBatchDataset):
     """The images of `classes`, labelled by their place in `classes`, whether or not `files` has them all."""
 
@@ -165,8 +149,12 @@ class ImageFiles(WholeBatchDataset):
         return len(self.paths)
 
     def fetch(self, indices: Tensor) -> list[Tensor]:
-        x = torch.stack([self._decoded.read(self.paths[index]) for index in indices.tolist()])
-        return [x.float().sub_(127.5).div_(64), self.y[indices]]
+        y = self.y[indices]
+        x = self._decoded.read(self, len(self), indices % len(self), self._decode)
+        return [x.float().sub_(127.5).div_(64), y]
+
+    def _decode(self, index: int) -> Tensor:
+        return read_image(self.paths[index], self._decoded.size)
 
     def checksum(self) -> int:
         value = zlib.crc32(self.y.numpy().data, self._decoded.size)

@@ -12,7 +12,8 @@ from avalanche_ext.core.seeding import generator
 from avalanche_ext.errors import InputError, require
 from avalanche_ext.streams.archives import read_archive
 from avalanche_ext.streams.checks import compare_classes
-from avalanche_ext.streams.image_files import DecodedImages, ImageFiles, class_files, natural_key, subfolders
+from avalanche_ext.streams.image_cache import DecodedImages
+from avalanche_ext.streams.image_files import ImageFiles, class_files, natural_key, subfolders
 from avalanche_ext.streams.sources import data_folder
 from avalanche_ext.streams.tasks import Task, by_classes, first, make_benchmark
 

@@ -16,7 +16,8 @@ from torchvision.transforms import Compose, RandomCrop, RandomHorizontalFlip
 from avalanche_ext.core.seeding import generator
 from avalanche_ext.streams import published_folders
 from avalanche_ext.streams.archives import from_arrays
-from avalanche_ext.streams.image_files import DecodedImages, ImageFiles
+from avalanche_ext.streams.image_cache import DecodedImages
+from avalanche_ext.streams.image_files import ImageFiles
 from avalanche_ext.streams.own_data import set_test_aside
 from avalanche_ext.streams.sources import Data, load
 from avalanche_ext.streams.tasks import Task, by_classes, first, make_benchmark, normalised_by_channel, permuted

@@ -4,9 +4,8 @@ A dataset is a tree of subsets, concatenations and transforms. It is read in bat
 transform is of an exact type known to give the same values that way. Anything else is read sample by sample.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,26 @@ import torch
 from avalanche.benchmarks.classic.cmnist import PixelsPermutation
 from avalanche.benchmarks.datasets.external_datasets.mnist import TensorMNIST
 from avalanche.benchmarks.utils import AvalancheDataset
-from avalanche.benchmarks.utils.classification_dataset import lookup
+from avalanche.benchmarks.utils.classification_dataset import _TensorClassificationDataset, lookup
 from avalanche.benchmarks.utils.data import _FlatDataWithTransform
 from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData, LazyIndices, LazyRange
 from avalanche.benchmarks.utils.transforms import TupleTransform
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
-from torchvision import transforms
+from torch.utils.data import Subset, TensorDataset, default_collate
+from torchvision import datasets, transforms
 
 from avalanche_ext.training.collating import collate
 
 Fetch = Callable[[Tensor], list[Tensor]]
 
-BLOCK_BYTES = 2**20
+_TORCHVISION = (
+    datasets.MNIST,
+    datasets.FashionMNIST,
+    datasets.KMNIST,
+    datasets.EMNIST,
+    datasets.CIFAR10,
+    datasets.CIFAR100,
+)
 
 
 class WholeBatchDataset(torch.utils.data.Dataset):
@@ -81,53 +87,6 @@ def read_rows(dataset: AvalancheDataset, batches: Sequence[Tensor]) -> Iterator[
         yield fetch(part) if fetch else collate(dataset, part.tolist())
 
 
-def make_loader(dataset: AvalancheDataset, batch_size: int, shuffle: bool, drop_last: bool, **options: Any) -> Any:
-    """Both paths draw the same order, so the path taken changes no result."""
-    order = _Order(len(dataset), shuffle)
-    if fetch := batch_fetcher(dataset):
-        return _BatchLoader(fetch, order, batch_size, drop_last)
-    return DataLoader(
-        dataset,
-        batch_size,
-        sampler=order,
-        drop_last=drop_last,
-        collate_fn=dataset.collate_fn,
-        generator=torch.Generator().manual_seed(torch.initial_seed()),
-        **options,
-    )
-
-
-class _Order:
-    def __init__(self, size: int, shuffle: bool) -> None:
-        self.size, self.shuffle = size, shuffle
-
-    def __len__(self) -> int:
-        return self.size
-
-    def draw(self) -> Tensor:
-        return torch.randperm(self.size) if self.shuffle else torch.arange(self.size)
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.draw().tolist())
-
-
-class _BatchLoader:
-    def __init__(self, fetch: Fetch, order: _Order, batch_size: int, drop_last: bool) -> None:
-        self._fetch, self._order, self.batch_size = fetch, order, batch_size
-        self._samples = len(order) - (len(order) % batch_size if drop_last else 0)
-        batch_bytes = batch_size * sum(column.nbytes for column in fetch(torch.tensor([0])))
-        self._block = batch_size * max(1, BLOCK_BYTES // batch_bytes)
-
-    def __len__(self) -> int:
-        return math.ceil(self._samples / self.batch_size)
-
-    def __iter__(self) -> Iterator[list[Tensor]]:
-        for block in self._order.draw()[: self._samples].split(self._block) if self._samples else ():
-            # Unsafe only in that the batches do not share a version counter, so a plugin may write to one.
-            columns = (column.unsafe_split(self.batch_size) for column in self._fetch(block))
-            yield from map(list, zip(*columns, strict=True))
-
-
 def _compile(node: Any, group: str | None) -> Fetch:
     kind = type(node)
     if kind in (FlatData, _FlatDataWithTransform):
@@ -137,16 +96,34 @@ def _compile(node: Any, group: str | None) -> Fetch:
     if kind is Subset:
         inner, positions = _compile(node.dataset, None), _as_tensor(node.indices)
         return lambda indices: inner(positions[indices])
+    if kind in _TORCHVISION and node.target_transform is None:
+        return _compile_images(node)
+    if kind is _TensorClassificationDataset and not node.tensors[1].is_floating_point():
+        return _compile(TensorDataset(node.tensors[0], node.tensors[1].long().flatten(), *node.tensors[2:]), None)
     if kind is TensorDataset:
         return lambda indices: [tensor.index_select(0, indices.to(tensor.device)) for tensor in node.tensors]
     if kind is TensorMNIST and node.transform is None and node.target_transform is None:
         return lambda indices: [node.data[indices].float().unsqueeze(1) / 255.0, node.targets[indices]]
     if kind is ConstantSequence and isinstance(node[0], int | np.integer):
         return lambda indices: [torch.full_like(indices, node[0])]
+    if kind is Tensor and node.dim() == 1:
+        return lambda indices: [node[indices]]
     if kind in (list, range, np.ndarray) and isinstance(node[0], int | np.integer):
         values = _as_tensor(node)
         return lambda indices: [values[indices]]
     raise _PerSampleOnly
+
+
+def _compile_images(node: Any) -> Fetch:
+    """Bytes with channels first stand for the images, until ToTensor."""
+    pixels, y, steps = torch.as_tensor(node.data), torch.as_tensor(node.targets), _batch_steps(node.transform)
+
+    def fetch(indices: Tensor) -> list[Tensor]:
+        x = pixels[indices]
+        x = x[:, None] if x.dim() == 3 else x.permute(0, 3, 1, 2).contiguous()
+        return [reduce(lambda images, step: step(images), steps, x), y[indices]]
+
+    return fetch
 
 
 def _compile_branch(node: Any, group: str | None) -> Fetch:
@@ -189,6 +166,8 @@ def _batch_steps(transform: Any) -> list[Callable[[Tensor], Tensor]]:
         return []
     if kind is transforms.Compose:
         return [step for part in transform.transforms for step in _batch_steps(part)]
+    if kind is transforms.ToTensor:
+        return [lambda pixels: pixels.float().div_(255)]
     if kind is transforms.Normalize:
         return [transform]
     if kind is PixelsPermutation:

@@ -35,6 +35,7 @@ class Host(Protocol):
     mbatch: Batch
     mb_output: Nest
     loss: Tensor
+    retain_graph: bool
     _criterion: object
     _eval_streams: Iterable[Iterable[DatasetExperience]]
 

@@ -13,9 +13,10 @@ from avalanche_ext.core.seeding import private_randomness, seed_globals
 from avalanche_ext.inspection.heads import TaskDescription, grow
 from avalanche_ext.inspection.nests import Nest, tensors_in, to_device
 from avalanche_ext.inspection.structure import Structure
-from avalanche_ext.training.batches import make_loader
 from avalanche_ext.training.collating import as_batch
 from avalanche_ext.training.experiences import as_list, classes
+from avalanche_ext.training.loaders import make_loader
+from avalanche_ext.training.ranks import Ranks
 from avalanche_ext.training.runner import ModelRunner, require_finite
 
 if TYPE_CHECKING:
@@ -42,15 +43,18 @@ class Loop(Template):
         self.runner = ModelRunner(self.model, self.device)
         self._adapted: set[int] = set()
         self._listeners: dict[str, list[Any]] = {}
+        self._ranks = Ranks(self.model)
         self._before_growth: Structure | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         pickle_by_name(self.optimizer)
-        return {**vars(self), "_listeners": {}}
+        return {**vars(self), "_listeners": {}, "_ranks": None}
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         experiences = as_list(experiences)
-        with private_randomness(self.device), self.runner.autocast_in_passes_only():
+        ranks = Ranks(self.model)
+        self.seed = ranks.first_ranks(self.seed, self.device) if ranks.count > 1 else self.seed
+        with private_randomness(self.device), self.runner.autocast_in_passes_only(), ranks.own_exchange():
             streams = [experiences] if eval_streams is None else list(eval_streams)
             return super().train(self._experiences_to_train(experiences), streams, **kwargs)
 
@@ -75,6 +79,7 @@ class Loop(Template):
     def _before_training_exp(self, **kwargs: Any) -> None:
         self._stop_training = False  # Left set by a stop in the last epoch, it would skip this experience.
         self.runner.enter(self.experience, self.train_mb_size)
+        self.runner.start_scaling(is_ours=type(self).optimizer_step is Loop.optimizer_step)
         seed_globals(self.device, self.seed, "experience", self.clock.train_exp_counter)
         super()._before_training_exp(**kwargs)
 
@@ -92,7 +97,7 @@ class Loop(Template):
             self._before_growth = None
 
     def model_adaptation(self, model: Any = None) -> torch.nn.Module:
-        for label, part in self.runner.by_task(self.experience).items() if self.runner.heads.grows else ():
+        for label, part in self.runner.by_task(self.experience).items() if self.runner.heads.adapts else ():
             if self.is_training:
                 self._adapted.add(label)
             elif label in self._adapted:
@@ -103,15 +108,17 @@ class Loop(Template):
         return self.model.to(self.device)
 
     def make_train_dataloader(self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any) -> None:
-        self.dataloader = self._loader(self.train_mb_size, shuffle, drop_last, kwargs)
+        self.dataloader = self._loader(self.train_mb_size, shuffle, drop_last, kwargs, Ranks(self.model))
 
     def make_eval_dataloader(self, **kwargs: Any) -> None:
         self.dataloader = self._loader(self.eval_mb_size, False, False, kwargs)
 
-    def _loader(self, batch_size: int, shuffle: bool, drop_last: bool, given: dict[str, Any]) -> Any:
+    def _loader(
+        self, batch_size: int, shuffle: bool, drop_last: bool, given: dict[str, Any], ranks: Ranks | None = None
+    ) -> Any:
         options = {key: given[key] for key in ("num_workers", "pin_memory", "persistent_workers") if key in given}
         options = self._obtain_common_dataloader_parameters(**options)
-        return make_loader(self.adapted_dataset, batch_size, shuffle, drop_last, **options)
+        return make_loader(self.adapted_dataset, batch_size, shuffle, drop_last, ranks, **options)
 
     def _unpack_minibatch(self) -> None:
         self.mbatch = as_batch(self.mbatch)
@@ -137,8 +144,16 @@ class Loop(Template):
     def training_epoch(self, **kwargs: Any) -> None:
         self._listeners = listeners(self.plugins)
         self._loss_sum = self._make_empty_loss()
-        super().training_epoch(**kwargs)
-        require_finite(self.runner.default_task, self._loss_sum)
+        self._ranks = Ranks(self.model)
+        with self._ranks.epoch(self.device):
+            super().training_epoch(**kwargs)
+        require_finite(self.runner.default_task, self._ranks.mean(self._loss_sum))
+
+    def backward(self) -> None:
+        self.runner.scaling.backward(self.loss, self.retain_graph)
+
+    def optimizer_step(self) -> None:
+        self.runner.scaling.step(self.optimizer, super().optimizer_step)
 
     def _notify(self, event: str, kwargs: dict[str, Any]) -> None:
         for callback in self._listeners[event]:
@@ -157,6 +172,8 @@ class Loop(Template):
         self._notify("before_backward", kwargs)
 
     def _after_backward(self, **kwargs: Any) -> None:
+        self._ranks.average_gradients(self.optimizer)  # here, since a subclass may have a `backward` of its own
+        self.runner.scaling.unscale(self.optimizer)
         self._notify("after_backward", kwargs)
 
     def _before_update(self, **kwargs: Any) -> None:
@@ -168,5 +185,5 @@ class Loop(Template):
     def _after_training_iteration(self, **kwargs: Any) -> None:
         self._loss_sum += self.loss.detach()
         if (self.clock.train_epoch_iterations + 1) % CHECK_LOSS_EVERY == 0:
-            require_finite(self.runner.default_task, self._loss_sum)
+            require_finite(self.runner.default_task, self._ranks.mean(self._loss_sum))
         self._notify("after_training_iteration", kwargs)

@@ -14,12 +14,14 @@ from avalanche_ext.inspection.nests import Nest, map_tensors, row_count
 from avalanche_ext.inspection.tensors import fixed_statistics
 from avalanche_ext.training.experiences import by_task, is_label_column, labels_in_samples
 from avalanche_ext.training.host import Batch
+from avalanche_ext.training.scaling import LossScaling
 
 
 class ModelRunner:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.heads, self.call, self.device = Heads(model), ModelCall(model), device
         self.autocast_dtype: torch.dtype | None = None
+        self.scaling = LossScaling(device)
         self.default_task = 0  # of a batch without labels
         self.has_seen_labels = False
         self.own_loss: Tensor | None = None  # of the last batch, where the model computes it
@@ -58,6 +60,11 @@ class ModelRunner:
                 yield
         finally:
             self.autocast_dtype = before
+
+    def start_scaling(self, is_ours: bool) -> None:
+        """Unless the step is a user's own, or the weights are float16 themselves, which torch's scaler refuses."""
+        is_half = any(p.requires_grad and p.dtype == torch.float16 for p in self.heads.model.parameters())
+        self.scaling = LossScaling(self.device, self.autocast_dtype if is_ours and not is_half else None)
 
     def has_labels(self, batch: Batch) -> bool:
         return self._last_column_is_label and len(batch) > 2 and is_label_column(batch[-1])

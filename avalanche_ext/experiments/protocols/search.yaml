@@ -56,12 +56,12 @@ der:
   - {<<: *adam, alpha: 0.5, beta: 1}
   - {<<: *adam_fast, alpha: 0.1, beta: 0.5}
   - {<<: *adam_slow, alpha: 1, beta: 0.5}
-si:
-  - {<<: *sgd, si_lambda: 1}
-  - {<<: *adam, si_lambda: 1}
-  - {<<: *adam, si_lambda: 30}
-  - {<<: *sgd, si_lambda: 0.1}
-  - {<<: *adam_fast, si_lambda: 300}
+si: # Avalanche caps each weight's importance at 0.001.
+  - {<<: *sgd, si_lambda: 100}
+  - {<<: *adam, si_lambda: 100}
+  - {<<: *sgd, si_lambda: 1000}
+  - {<<: *adam, si_lambda: 10}
+  - {<<: *adam_fast, si_lambda: 1000}
   - {<<: *sgd, si_lambda: 10}
 mas:
   - {<<: *sgd, lambda_reg: 0.1}
