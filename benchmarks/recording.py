@@ -13,7 +13,8 @@ RESULTS = Path(__file__).parent / "results"
 
 
 def record(name: str, rows: list[dict[str, Any]], **settings: Any) -> None:
-    head = {"command": shlex.join(["python", *sys.argv]), "hardware": hardware(), "commit": commit(), **settings}
+    machine = hardware(settings.get("device", "cpu"))
+    head = {"command": shlex.join(["python", *sys.argv]), "hardware": machine, "commit": commit(), **settings}
     write_text(RESULTS / f"{name}.json", json.dumps({**head, "rows": rows}, indent=1, ensure_ascii=False) + "\n")
 
 

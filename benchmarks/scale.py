@@ -29,18 +29,22 @@ def strategy_for(name: str, width: float = 1, **options: Any) -> Any:
     return make(name, models.MultiHead(network[:-1], network[-1].in_features, 10), "Adam", 32, "cpu", **options)
 
 
-def over_100_tasks(name: str) -> list[dict[str, Any]]:
-    strategy, x, rows, steps = strategy_for(name), torch.randn(64, 784), [], []
+def over_300_tasks(name: str) -> list[dict[str, Any]]:
+    strategy, x, rows, steps, ends = strategy_for(name), torch.randn(64, 784), [], [], []
     timer = timer_of(strategy)
-    for task, experience in enumerate(related_tasks(100, 640)):
+    for task, experience in enumerate(related_tasks(300, 640)):
         whole = seconds(partial(strategy.train, experience))
         steps.append(timer.seconds / 20)
-        if task + 1 in (10, 100):
+        ends.append(whole - timer.seconds)
+        if task + 1 in (10, 100, 300):
             cached = strategy.method._finished.store.cache.nbytes
             predict = partial(copy.deepcopy(strategy).predict, x, task)  # A copy starts with an empty cache.
             cold, repeated = seconds(predict), statistics.median(seconds(predict) for _ in range(200))
             row = {"Strategy": name, "Tasks": task + 1, "Step, ms": round(1e3 * statistics.median(steps[-5:]), 2)}
-            row |= {"Start and end, s": round(whole - timer.seconds, 2), "predict(), ms": round(1e3 * repeated, 2)}
+            row |= {
+                "Start and end, s": round(statistics.median(ends[-5:]), 3),
+                "predict(), ms": round(1e3 * repeated, 2),
+            }
             row |= {"First predict(), ms": round(1e3 * cold, 1), "Cache MB": round(cached / 1e6, 1)}
             row |= {
                 "Inference MB": round(strategy.inference_bytes() / 1e6, 1),
@@ -62,5 +66,5 @@ def by_size(name: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     prepare()
-    record("scale-tasks", [row for name in EXACT for row in over_100_tasks(name)], seeds=[0], threads=1)
+    record("scale-tasks", [row for name in EXACT for row in over_300_tasks(name)], seeds=[0], threads=1)
     record("scale-size", [by_size(name) for name in NAMES], seeds=[0], threads=1)

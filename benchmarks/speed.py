@@ -27,7 +27,7 @@ from torch.utils.data import TensorDataset
 from avalanche_ext import GPM, OSN, STIL, WSN, OSNPlus, STILPlus, models, streams
 from avalanche_ext.experiments.baselines import Naive
 
-STOCK, SAME_LOADER = "stock Naive", "Naive, our loader"
+STOCK, SAME_LOADER, FEWER_ASCENTS = "stock Naive", "Naive, our loader", "OSN, ascent_every=4"
 KINDS = {
     STOCK: training.Naive,
     SAME_LOADER: Naive,
@@ -37,6 +37,7 @@ KINDS = {
     "WSN": WSN,
     "OSN": OSN,
     "OSNPlus": OSNPlus,
+    FEWER_ASCENTS: partial(OSN, ascent_every=4),
 }
 OPTIMIZERS = {"SGD": partial(torch.optim.SGD, lr=0.01), "Adam": partial(torch.optim.Adam, lr=1e-3)}
 USES_SGD = ("STIL", "STILPlus", "GPM")
@@ -67,10 +68,14 @@ def seconds(work: Callable[[], Any]) -> float:
     return now() - started
 
 
-def as_tensors(benchmark: Any, samples: int) -> tuple[Any, list[Any]]:
+class OneByOne(TensorDataset):
+    """A type that our loader does not know."""
+
+
+def as_tensors(benchmark: Any, samples: int, kind: type = TensorDataset) -> tuple[Any, list[Any]]:
     """Tensors under nc_benchmark, which is the stream that stock Avalanche reads fastest."""
     tasks = [task.train.fetch(torch.arange(samples)) for task in benchmark.parts]
-    data = [TensorDataset(*task) for task in tasks]
+    data = [kind(*task) for task in tasks]
     options = {"one_dataset_per_exp": True, "class_ids_from_zero_in_each_exp": True, "shuffle": False}
     return nc_benchmark(data, data, len(data), True, **options), tasks
 
@@ -200,7 +205,7 @@ def prepare() -> None:
 
 
 def main() -> None:
-    parts = ["mlp", "alexnet", "evaluation", "memory"]
+    parts = ["mlp", "samples", "alexnet", "evaluation", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder with MNIST and CIFAR-100; without it, they are downloaded")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -211,8 +216,8 @@ def main() -> None:
     mlp, alexnet = models.mlp((1, 28, 28), 10), models.alexnet((3, 32, 32), 10)
     timing = {"rounds": arguments.rounds, "device": arguments.device}
 
-    def mnist(samples: int) -> Any:
-        return as_tensors(streams.pmnist(arguments.data, 4), samples)
+    def mnist(samples: int, kind: type = TensorDataset) -> Any:
+        return as_tensors(streams.pmnist(arguments.data, 4), samples, kind)
 
     def cifar() -> Any:
         return as_tensors(streams.cifar100(arguments.data, 3), 1024)
@@ -222,8 +227,11 @@ def main() -> None:
             time_training("MLP", mlp, mnist(10_000), 10, 2, list(KINDS), **timing)
             + time_training("MLP", mlp, mnist(10_000), 64, 6, list(KINDS), **timing)
         ),
+        "samples": lambda: time_training(
+            "MLP", mlp, mnist(10_000, OneByOne), 64, 6, [STOCK, "STIL", "STILPlus", "WSN", "OSN"], **timing
+        ),
         "alexnet": lambda: time_training(
-            "AlexNet", alexnet, cifar(), 64, 1, ["STIL", "STILPlus", "WSN", "OSN"], **timing
+            "AlexNet", alexnet, cifar(), 64, 1, ["STIL", "STILPlus", "WSN", "OSN", FEWER_ASCENTS], **timing
         ),
         "evaluation": lambda: (
             time_evaluation("MLP", mlp, mnist(10_000), **timing)

@@ -67,7 +67,8 @@ def measurement(name: str) -> str:
     content = json.loads((RESULTS / name).read_text())
     head = list(content["rows"][0])
     table = tables.markdown([head, *([str(row[key]) for key in head] for row in content["rows"])])
-    return table + provenance(content["command"], content["seeds"], content["hardware"])
+    source = f"{content['hardware']}. Commit {content.get('commit') or UNRECORDED}"
+    return table + provenance(content["command"], content["seeds"], source)
 
 
 def reproduction() -> str:

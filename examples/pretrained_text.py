@@ -1,78 +1,74 @@
-"""STILPlus on a Hugging Face text encoder. Needs: pip install ".[pretrained]".
+"""STILPlus on one LoRA adapter of a Hugging Face text classifier. Needs: pip install ".[pretrained]".
 
-The three tasks are toy ones, made from word lists. Test sentences use words that training never saw, so only what
-the encoder knew beforehand can classify them.
+Each domain of the data is a task, and its intents are the classes. Without --data, the texts are the first lines of
+SciPy's manual pages, and the classes are the modules that they come from.
 """
 
 import argparse
+import csv
+import inspect
+import random
+from pathlib import Path
 
 import torch
-from avalanche.benchmarks import nc_benchmark
-from torch.utils.data import TensorDataset
-from transformers import AutoModel, AutoTokenizer
+from peft import LoraConfig, get_peft_model
+from scipy import fft, integrate, linalg, ndimage, optimize, signal, sparse, special, stats
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
 
 from avalanche_ext import STILPlus
-
-TASKS = [
-    ("dog cat horse sheep lion tiger rabbit goat wolf deer", "car bus train truck tram taxi van bicycle tractor ship"),
-    (
-        "joy delight success triumph pleasure kindness bliss cheer glory comfort",
-        "pain grief failure disaster misery cruelty sorrow agony horror despair",
-    ),
-    (
-        "apple pear plum cherry mango peach grape lemon banana melon",
-        "piano violin flute guitar trumpet drum cello harp oboe banjo",
-    ),
-]
-SENTENCES = ("I read about the {}.", "Tell me about that {}.", "The {} was on my mind.", "What a {} it is.")
-
-
-class Classifier(torch.nn.Module):
-    """Avalanche passes a model one tensor, so the attention mask is worked out from the padding."""
-
-    def __init__(self, name: str, padding: int) -> None:
-        super().__init__()
-        self.encoder, self.padding = AutoModel.from_pretrained(name), padding
-        self.head = torch.nn.Linear(self.encoder.config.hidden_size, 2)
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        mask = tokens != self.padding
-        states = self.encoder(tokens, attention_mask=mask).last_hidden_state
-        return self.head((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
-
-
-def dataset(classes: tuple[str, str], words: slice) -> TensorDataset:
-    pairs = [(s.format(w), y) for y, listed in enumerate(classes) for w in listed.split()[words] for s in SENTENCES]
-    texts, labels = zip(*pairs, strict=True)
-    tokens = tokenizer(list(texts), padding="max_length", max_length=12, truncation=True, return_tensors="pt")
-    return TensorDataset(tokens.input_ids, torch.tensor(labels))
-
+from avalanche_ext.streams import from_datasets
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a model name or folder")
-name = parser.parse_args().model
+parser.add_argument("--data", type=Path, help="a CSV file with the columns domain, intent and text, such as CLINC150")
+parser.add_argument("--tasks", type=int, default=3)
+parser.add_argument("--samples", type=int, default=600, help="per task, of which a fifth is for testing")
+parser.add_argument("--out", type=Path, default=Path("text.state"))
+arguments = parser.parse_args()
+
+if arguments.data:
+    with arguments.data.open(encoding="utf-8-sig", newline="") as file:
+        rows = [(row["domain"], row["intent"], row["text"]) for row in csv.DictReader(file)]
+else:
+    rows = [
+        (str(domain), module.__name__, function.__doc__.strip().splitlines()[0])
+        for domain, modules in enumerate(
+            [(stats, linalg, signal), (ndimage, optimize, fft), (special, sparse, integrate)]
+        )
+        for module in modules
+        for _, function in inspect.getmembers(module, inspect.isfunction)
+        if function.__doc__
+    ]
+
+tokenizer, train, test = AutoTokenizer.from_pretrained(arguments.model), [], []
+random.Random(0).shuffle(rows)
+for domain in sorted({row[0] for row in rows})[: arguments.tasks]:
+    own = [row[1:] for row in rows if row[0] == domain][: arguments.samples]
+    intents = sorted({intent for intent, _ in own})
+    samples = [{**tokenizer(text, truncation=True, max_length=32), "labels": intents.index(y)} for y, text in own]
+    test.append(samples[: len(samples) // 5])
+    train.append(samples[len(samples) // 5 :])
+pad = DataCollatorWithPadding(tokenizer)
 
 torch.manual_seed(0)
-tokenizer = AutoTokenizer.from_pretrained(name)
-train, test = ([dataset(classes, words) for classes in TASKS] for words in (slice(6), slice(6, None)))
-benchmark = nc_benchmark(
-    train, test, 3, True, shuffle=False, one_dataset_per_exp=True, class_ids_from_zero_in_each_exp=True
-)
-model = Classifier(name, tokenizer.pad_token_id)
-optimizer = torch.optim.AdamW(
-    [{"params": model.encoder.parameters(), "lr": 2e-5}, {"params": model.head.parameters(), "lr": 1e-2}]
-)
-strategy = STILPlus(model=model, optimizer=optimizer, train_mb_size=16, train_epochs=4, evaluator=None)
+classes = 1 + max(sample["labels"] for samples in train + test for sample in samples)
+base = AutoModelForSequenceClassification.from_pretrained(arguments.model, num_labels=classes)
+model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16))
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+strategy = STILPlus(model=model, optimizer=optimizer, train_mb_size=16, train_epochs=5, evaluator=None)
 
 finished = []
-for task, experience in enumerate(benchmark.train_stream):
+for task, experience in enumerate(from_datasets(train, test, pad).train_stream):
     strategy.train(experience)
-    finished.append(strategy.predict(test[task].tensors[0], task))
+    x = pad(test[task])
+    finished.append((x, x.pop("labels"), strategy.predict(x, task)))
 
-for task, then in enumerate(finished):
-    x, y = test[task].tensors
+for task, (x, y, then) in enumerate(finished):
     now = strategy.predict(x, task)
     accuracy, drift = (now.argmax(1) == y).float().mean(), (now - then).abs().max()
     print(f"Task {task}: accuracy {accuracy:.1%}, largest logit drift {drift:g}")
-copies = len(finished) * sum(tensor.nbytes for tensor in model.state_dict().values())
-print(f"STILPlus stores {strategy.inference_bytes() / 1e6:.0f} MB; a copy per task takes {copies / 1e6:.0f} MB")
+strategy.save(arguments.out, inference_only=True, frozen_weights=False)
+adapters = len(finished) * 2 * model.get_nb_trainable_parameters()[0]
+print(
+    f"{arguments.out} has {arguments.out.stat().st_size:,} bytes. An adapter per task takes {adapters:,} in bfloat16."
+)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from avalanche_ext.core import codec, rounding
 from avalanche_ext.errors import StateFileError
+from avalanche_ext.store.masks import Masks
 
 
 @given(st.binary(max_size=2000))
@@ -53,3 +54,16 @@ def test_changes_fit_their_budget_and_round_to_the_nearest_level(seed, bits, sca
     for name, block in packed.items():
         error = rounding.unpack(block, changes[name].shape) - changes[name]
         assert error.abs().max() <= (0.501 + max(rounding.SHRINKS)) * rounding.STEP.unpack_from(block)[0]
+
+
+@given(st.integers(0, 999), st.lists(st.integers(0, 11), min_size=1, max_size=14))
+def test_the_union_of_masks_follows_new_returning_and_forgotten_tasks(seed, visits):
+    masks, own, draws = Masks(), {}, torch.Generator().manual_seed(seed)
+    for task in visits:
+        own[task] = torch.rand(5, 9, generator=draws) < 0.1
+        masks = masks.with_task(task, {"w": own[task]})
+        others = torch.stack([mask & (other != task) for other, mask in own.items()]).any(0)
+        assert torch.equal(masks.union("w", except_of=task), others)
+        assert torch.equal(masks.union("w"), others | own[task])
+        masks.union("w").fill_(True)  # A part may write to what it is given.
+        assert len(own) == 1 or torch.equal(masks.without(task).union("w"), others)

@@ -26,6 +26,19 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+def save_tokenizer(folder):
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+    return len(words)
+
+
+def save_small_bert(folder):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.BertConfig(vocab_size=save_tokenizer(folder), initializer_range=0.2, **sizes)
+    transformers.BertModel(config).save_pretrained(folder)
+
+
 @each_page
 def test_tables_match_the_result_files_and_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
@@ -43,6 +56,7 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "_RULES", dict(layers._RULES))
     write_images(tmp_path / "photos", list("abcd"))
     archive(tmp_path / "data.npz")
+    save_small_bert(tmp_path / "sentence-transformers" / "all-MiniLM-L6-v2")  # A folder is preferred to the Hub.
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     assert runpy.run_path("page.py")["benchmark"].train_stream
 
@@ -65,7 +79,8 @@ def test_the_quick_protocol_holds_the_tuned_settings(path):
     for run in json.loads(path.with_name("results.json").read_text())["runs"]:
         if "@" in run["strategy"]:  # A protocol holds no settings for a variant.
             continue
-        (planned,) = plan_runs(Job(benchmark=run["benchmark"], strategies=[run["strategy"]]))
+        scenario = run["settings"].get("scenario", "task")
+        (planned,) = plan_runs(Job(benchmark=run["benchmark"], scenario=scenario, strategies=[run["strategy"]]))
         for key in ("optimizer", "lr", "momentum", "options"):
             assert getattr(planned, key) == run["settings"][key]
 
@@ -82,10 +97,17 @@ def test_the_resnet_example(tmp_path, monkeypatch, capsys):
     assert run_example("pretrained_resnet.py", arguments, monkeypatch, capsys) == ["0"] * 4
 
 
-def test_the_text_example(tmp_path, monkeypatch, capsys):
-    letters = "abcdefghijklmnopqrstuvwxyz"
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
-    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
-    assert run_example("pretrained_text.py", ["--model", tmp_path], monkeypatch, capsys) == ["0"] * 3
+@pytest.mark.parametrize("data", [[], ["--data", "texts.csv"]])
+def test_the_text_example(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_small_bert(tmp_path)
+    rows = [f'{domain},{intent},"{intent}, please"' for domain in "abc" for intent in ("pay", "fly") * 10]
+    (tmp_path / "texts.csv").write_text("\n".join(["domain,intent,text", *rows]), encoding="utf-8-sig")
+    arguments = ["--model", tmp_path, "--samples", 20, *data]
+    assert run_example("pretrained_text.py", arguments, monkeypatch, capsys) == ["0"] * 3
+
+
+def test_the_language_model_example(tmp_path, monkeypatch, capsys):
+    config = transformers.GPT2Config(vocab_size=save_tokenizer(tmp_path), n_embd=16, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    assert run_example("language_model.py", ["--model", tmp_path, "--samples", 20], monkeypatch, capsys) == ["0"] * 2

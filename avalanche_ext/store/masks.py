@@ -1,7 +1,7 @@
 """Every task's masks, Huffman-coded in groups of up to eight tasks."""
 
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -21,6 +21,11 @@ class Masks:
 
     shapes: dict[str, list[int]] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
+    # Handed on from task to task, so that a new one need not decode every earlier mask.
+    _unions: Values = field(default_factory=dict, compare=False, repr=False)
+
+    def tree(self) -> dict[str, Any]:
+        return {"shapes": self.shapes, "groups": self.groups}
 
     def nbytes(self) -> int:
         return stored_bytes(self.groups)
@@ -29,6 +34,16 @@ class Masks:
         return self._decode(next(group for group in self.groups if task in group["tasks"]), name, [task])[0]
 
     def union(self, name: str, except_of: int | None = None) -> Tensor:
+        if self._holds(except_of):
+            return self._decoded_union(name, except_of)
+        if name not in self._unions:
+            self._unions[name] = self._decoded_union(name, None)
+        return self._unions[name].clone()
+
+    def _holds(self, task: int | None) -> bool:
+        return any(task in group["tasks"] for group in self.groups)
+
+    def _decoded_union(self, name: str, except_of: int | None) -> Tensor:
         union = torch.zeros(self.shapes[name], dtype=torch.bool)
         for group in (group for group in self.groups if name in group["coded"]):
             for mask in self._decode(group, name, [task for task in group["tasks"] if task != except_of]):
@@ -46,7 +61,9 @@ class Masks:
         others = [other for other in groups[at]["tasks"] if other != task]
         coded = {n: codec.encode_masks([*self._decode(groups[at], n, others), m.cpu()]) for n, m in masks.items()}
         groups[at] = Group(tasks=[*others, task], coded=coded)
-        return Masks({**self.shapes, **{name: list(mask.shape) for name, mask in masks.items()}}, groups)
+        known = {} if self._holds(task) else self._unions
+        unions = {name: known[name] | mask.cpu() for name, mask in masks.items() if name in known}
+        return Masks({**self.shapes, **{name: list(mask.shape) for name, mask in masks.items()}}, groups, unions)
 
     def without(self, task: int) -> "Masks":
         groups = []

@@ -88,7 +88,7 @@ class Store:
             "nodes": [[type(node).__name__, *map(written, vars(node).values())] for node in index],
             "tasks": {task: {name: index[node] for name, node in kept.items()} for task, kept in self.tasks.items()},
             "shared": self.shared,
-            "masks": vars(self.masks),
+            "masks": self.masks.tree(),
         }
 
     @staticmethod
@@ -97,7 +97,7 @@ class Store:
         for kind, *fields in tree["nodes"]:
             nodes.append(KINDS[kind](*(nodes[f["node"]] if isinstance(f, dict) else f for f in fields)))
         tasks = {task: {name: nodes[at] for name, at in kept.items()} for task, kept in tree["tasks"].items()}
-        return Store(device, tasks, tree["shared"], Masks(**tree["masks"]))
+        return Store(device, tasks, tree["shared"], Masks(tree["masks"]["shapes"], tree["masks"]["groups"]))
 
     def check_coded_blocks(self) -> None:
         """Decode everything once. The tasks' shapes must have been checked, since they bound what is allocated."""

@@ -4,6 +4,7 @@ A dataset is a tree of subsets, concatenations and transforms. It is read in bat
 transform is of an exact type known to give the same values that way. Anything else is read sample by sample.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -140,19 +141,20 @@ def _compile_branch(node: Any, group: str | None) -> Fetch:
         group = None
     children = [_compile(child, group) for child in node._datasets]
     positions = None if node._indices is None else _as_tensor(node._indices)
-    starts = torch.tensor([0, *node._cumulative_sizes[:-1]])
+    starts = [0, *node._cumulative_sizes[:-1]]
 
     def gather(indices: Tensor) -> list[Tensor]:
-        child_of = torch.bucketize(indices, starts, right=True) - 1
-        present = child_of.unique().tolist()
-        parts = [children[child](indices[child_of == child] - starts[child]) for child in present]
-        if len(parts) == 1:
-            return parts[0]
+        first, last = (bisect_right(starts, int(end)) - 1 for end in indices.aminmax())
+        if first == last:
+            return children[first](indices - starts[first])
+        child_of = torch.bucketize(indices, torch.tensor(starts), right=True) - 1
+        parts = [children[child](indices[child_of == child] - starts[child]) for child in child_of.unique().tolist()]
         original_order = child_of.argsort(stable=True).argsort()
         return [torch.cat(column)[original_order] for column in zip(*parts, strict=True)]
 
     def fetch(indices: Tensor) -> list[Tensor]:
-        columns = (children[0] if len(children) == 1 else gather)(indices if positions is None else positions[indices])
+        own = indices if positions is None else positions.index_select(0, indices)
+        columns = (children[0] if len(children) == 1 else gather)(own)
         for column, step in steps:
             columns[column] = step(columns[column])
         return columns
