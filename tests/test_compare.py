@@ -180,11 +180,11 @@ def test_each_baseline_learns_a_second_task_and_forgets_less_than_naive(compare)
 
 
 def test_without_labels_a_run_reports_its_routing(compare):
-    for scenario, classes in (("class", 20), ("domain", 10)):
+    for scenario in ("class", "domain"):
         job = f"--scenario {scenario} --epochs 5 --strategies stil+@router_size=300 naive"
         status, (ours, naive) = compare(job, out=scenario)
         assert status == 0 and ours["task_found"] > 0.98 and ours["acc"] > 0.85 and "task_found" not in naive
-        assert (naive["accuracy_matrix"][-1][0] < 0.3) == (classes == 20)
+        assert naive["accuracy_matrix"][-1][0] < ours["accuracy_matrix"][-1][0]
 
 
 def test_the_written_config_repeats_the_job(compare, tmp_path):

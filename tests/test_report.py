@@ -44,10 +44,8 @@ def test_means_deviations_and_paired_intervals_by_hand(report, tmp_path):
     ours = [run("ours", seed, acc) for seed, acc in enumerate((0.51, 0.62, 0.73))]
     assert report(ones + ours[:1], ours) == 0
     # Differences of 1, 2 and 3 points: 2 ± 4.303 / √3.
-    assert (
-        "| ours | 3 | 62.00 ± 11.00 | 0.00 ± 0.00 | n/a | 2.00 ± 1.00 | 2.0 ± 0.0 | 1 | 2 | +2.00 (-0.48 to +4.48) |"
-        in (tmp_path / "table.md").read_text()
-    )
+    figures = "62.00 ± 11.00 | 0.00 ± 0.00 | n/a | 2.00 ± 1.00 | 2.0 ± 0.0 | 1 | 2"
+    assert f"| ours | 3 | {figures} | n/a | +2.00 (-0.48 to +4.48) |" in (tmp_path / "table.md").read_text()
     row = list(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))[1]
     assert (float(row["acc_mean"]), row["fwt_mean"]) == (pytest.approx(0.62), "")
     assert (tmp_path / "accuracy_matrices.pdf").read_bytes().startswith(b"%PDF")

@@ -12,7 +12,7 @@ from tests.test_compare import compare, matrices  # noqa: F401
 SBATCH = """
 cp "$1" "$FAKE/script"; echo 7 >> "$FAKE/submitted"; echo "Submitted batch job 7"
 SLURM_JOB_ID=7 SLURM_NTASKS=1 SLURM_LOCALID=0 SLURM_PROCID=0 SLURM_NODEID=0 SLURM_JOB_NUM_NODES=1 \\
-SLURM_JOB_NODELIST=localhost bash "$1" > "$FAKE/log" 2>&1
+SLURM_JOB_NODELIST=localhost bash "$FAKE/script" > "$FAKE/log" 2>&1 &
 """
 SRUN = f'while [ "$1" != "{sys.executable}" ]; do shift; done; exec "$@"'
 
@@ -30,7 +30,8 @@ def fake(tmp_path, monkeypatch):
 
 
 def test_a_stopped_job_waits_for_the_runs_that_it_submitted(compare, fake, tmp_path, monkeypatch):  # noqa: F811
-    def interrupt(_):
+    def interrupt(job):
+        job.wait()
         raise KeyboardInterrupt
 
     job = "--strategies one --slurm time=1-02:30 cpus-per-task=1 mail-type=END p=long reservation=ours"

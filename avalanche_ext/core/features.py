@@ -70,7 +70,7 @@ def pooled_patches(images: Tensor, centre: Tensor, whitening: Tensor, filters: T
 
 def _patches(images: Tensor) -> Tensor:
     """As (images, rows, columns, values). Large images are scaled down."""
-    images = F.adaptive_avg_pool2d(images.float(), [min(side, MAX_SIDE) for side in images.shape[2:]])
+    images = F.adaptive_avg_pool2d(images.float(), (min(images.shape[2], MAX_SIDE), min(images.shape[3], MAX_SIDE)))
     return images.unfold(2, PATCH, STRIDE).unfold(3, PATCH, STRIDE).permute(0, 2, 3, 1, 4, 5).flatten(3)
 
 

@@ -1,6 +1,6 @@
 """Keep a weight's movement in a null space (STIL's Eq. 6 and 7)."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +30,7 @@ class ProjectedWeight:
         is_large = weight.numel() * null_space.vectors >= MIN_WORK_FOR_INPUTS
         is_dense = is_large and type(layer) is nn.Linear and "forward" not in vars(layer)
         self.steps_freely = may_step_freely and is_dense and null_space.vectors > len(weight)
-        self._linear = layer if is_dense and not self.steps_freely else None
+        self._linear = cast(nn.Linear, layer) if is_dense and not self.steps_freely else None
         if self._linear is not None:
             vars(self._linear)["forward"] = self._forward
 

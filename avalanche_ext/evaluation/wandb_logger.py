@@ -96,7 +96,7 @@ def _matrix(name: str, rows: list[list[float | None]]) -> dict[str, Any]:
     curves = zip(tasks, rows[-1], strict=True)
     shown: dict[str, Any] = {f"{name.removesuffix('_matrix')}/{task}": v for task, v in curves if v is not None}
     picture = {"heat_map": wandb.Image(heat_map(rows))} if name == "accuracy_matrix" else {}
-    return shown | picture | {name: wandb.Table(tasks, rows)}
+    return shown | picture | {name: wandb.Table([*tasks], rows)}
 
 
 def _shown(name: str, value: Any) -> dict[str, Any]:

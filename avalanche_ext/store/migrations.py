@@ -28,8 +28,8 @@ def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
         "unused_head": tree["unused_head"],
     }
     finished = {"store": _store(memory), "history": history, "tasks": tasks, "attributes": {}, "checks": {}}
-    finished["router"] = None
-    return {"method": tree["strategy"], "arguments": {}, "version": None, "finished": finished, "training": training}
+    method: dict[str, Any] = {"method": tree["strategy"], "arguments": {}, "version": None}
+    return {**method, "finished": {**finished, "router": None}, "training": training}
 
 
 def _form(lesson: dict[str, Any]) -> dict[str, Any]:

@@ -36,7 +36,8 @@ class DecodedImages:
 
     def read(self, dataset: object, rows: int, indices: Tensor, decode: Callable[[int], Tensor]) -> Tensor:
         """`decode(index)` gives an image of the `dataset`, which has that many `rows`."""
-        block = self._blocks[dataset] = self._blocks.pop(dataset, None) or _Block(rows, self.size)
+        block = self._blocks.pop(dataset) if dataset in self._blocks else _Block(rows, self.size)
+        self._blocks[dataset] = block
         fits, places = indices < len(block.pixels), indices.clamp(max=len(block.pixels) - 1)
         # Before the pixels are read, since another worker may be writing them.
         missing = (~fits | (block.is_decoded[places] == 0)).nonzero().flatten().tolist()

@@ -24,7 +24,7 @@ def with_stream_ids(tasks: Sequence[Task], are_new: bool) -> list[Task]:
     else:
         return list(tasks)
     return [
-        Task(*(part and _Renamed(part, table) for part in task[:3]), augment=task.augment)  # type: ignore[misc]
+        Task(*(part and _Renamed(part, table) for part in task[:3]), augment=task.augment)  # type: ignore[misc, arg-type]
         for task, table in zip(tasks, tables, strict=True)
     ]
 
