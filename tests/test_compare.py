@@ -187,6 +187,14 @@ def test_without_labels_a_run_reports_its_routing(compare):
         assert naive["accuracy_matrix"][-1][0] < ours["accuracy_matrix"][-1][0]
 
 
+@pytest.mark.parametrize(("scenario", "second"), [("class", range(10, 20)), ("domain", range(10))])
+def test_only_the_class_scenario_gives_each_task_new_ids(scenario, second):
+    (run,) = plan_runs(Job(scenario=scenario, tasks=2, strategies=["naive"]))
+    samples = [list(experience.dataset) for experience in build_stream(run).train]
+    assert [{int(y) for _, y, _ in own} for own in samples] == [set(range(10)), set(second)]
+    assert {int(label) for own in samples for _, _, label in own} == {0}
+
+
 def test_the_written_config_repeats_the_job(compare, tmp_path):
     _, first = compare("--strategies wsn --sweep density=0.2,0.6 --set lr=1e-2")
     _, again = compare(f"--config {tmp_path}/out/config.yaml", out="again")

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 import transformers
+from avalanche.benchmarks.datasets.dataset_utils import AVALANCHE_CONFIG
 
 from avalanche_ext.experiments import cli
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.settings import Job
 from avalanche_ext.inspection import layers
 from benchmarks import write_docs
+from tests.test_loading_batches import write_idx
 from tests.test_own_data import archive, write_images
 from tests.test_paper_streams import save_archive
 
@@ -56,6 +58,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "_RULES", dict(layers._RULES))
     write_images(tmp_path / "photos", list("abcd"))
     archive(tmp_path / "data.npz")
+    write_idx(tmp_path / "mnist" / "MNIST" / "raw")
+    monkeypatch.setitem(AVALANCHE_CONFIG, "dataset_location", str(tmp_path))
     save_small_bert(tmp_path / "sentence-transformers" / "all-MiniLM-L6-v2")  # A folder is preferred to the Hub.
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     assert runpy.run_path("page.py")["benchmark"].train_stream
