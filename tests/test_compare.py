@@ -18,6 +18,7 @@ import torch
 from filelock import FileLock
 
 from avalanche_ext.experiments import catalog, executors, figures, provenance, runner
+from avalanche_ext.experiments.building import build_stream
 from avalanche_ext.experiments.cli import main
 from avalanche_ext.experiments.planning import plan_runs, protocol_file
 from avalanche_ext.experiments.settings import Job, Training

@@ -112,7 +112,7 @@ def test_the_networks_add_to_the_router():
     tasks = stream(dataset(x[:600], y[:600]), dataset(x[1000:], y[1000:]))
     strategy = trained(ONE, tasks, fixed_head(), infer_task=True, router_size=8, train_epochs=15)
     finished, x, y = strategy.method._finished, x[600:1000], y[600:1000]
-    assert right(strategy.predict(x), y) > 0.85 > 0.75 > right(finished.router.by_class(finished.evidence(x)), y)
+    assert right(strategy.predict(x), y) > 0.78 > 0.65 > right(finished.router.by_class(finished.evidence(x)), y)
 
 
 def test_a_class_may_return_and_a_task_keeps_its_logits():

@@ -43,9 +43,11 @@ def test_one_task_per_row():
         assert (logits[row, len(own) :] == -1000).all()
     with pytest.raises(InputError, match="2 tasks for 5 rows"):
         strategy.predict(x, [0, 3])
-    for wrong in (0.9, "0", None):
+    for wrong in (0.9, "0"):
         with pytest.raises(InputError, match="has not been learnt"):
             strategy.predict(x, wrong)
+    with pytest.raises(InputError, match="give the task"):
+        strategy.predict(x, None)
 
 
 @pytest.mark.parametrize("kind", EXACT)

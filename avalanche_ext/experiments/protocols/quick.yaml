@@ -69,7 +69,17 @@ femnist-1: &writers
   model: mlp
   epochs: 30
   batch_size: 32
-femnist-2: *writers
+  strategies:
+    one: {lr: 0.003}
+    one-warm: {lr: 0.003}
+    stil+: {lr: 0.003}
+
+femnist-2:
+  <<: *writers
+  strategies:
+    one: {lr: 0.003}
+    one-warm: {lr: 0.003}
+    stil+: {lr: 0.001}
 
 cifar100:
   model: alexnet
