@@ -73,7 +73,7 @@ def clinc150(data: Path, seed: int) -> Stream:
 
 
 def sentiment(data: Path, seed: int) -> Stream:
-    """Up to 100 sentences per task and split, of 40 tokens at most. The seed orders the tasks."""
+    """Up to 80 sentences per task and split, of 32 tokens at most. The seed orders the tasks."""
     tokenizer, draws = transformers.AutoTokenizer.from_pretrained(MINILM), torch.Generator().manual_seed(seed)
     folders = sorted([*data.glob("asc/Bing*/asc/*"), *data.glob("asc/XuSemEval/asc/14/*")])
     folders = [folders[index] for index in torch.randperm(len(folders), generator=draws)]
@@ -82,10 +82,10 @@ def sentiment(data: Path, seed: int) -> Stream:
         rows = list(json.loads(path.read_bytes()).values())
         return [
             {
-                **tokenizer(row["term"], row["sentence"], truncation=True, max_length=40),
+                **tokenizer(row["term"], row["sentence"], truncation=True, max_length=32),
                 "labels": POLARITIES[row["polarity"]],
             }
-            for row in (rows[index] for index in torch.randperm(len(rows), generator=draws)[:100])
+            for row in (rows[index] for index in torch.randperm(len(rows), generator=draws)[:80])
         ]
 
     files = {"train": "train.json", "val": "dev.json", "test": "test.json"}
@@ -94,11 +94,11 @@ def sentiment(data: Path, seed: int) -> Stream:
 
 
 def cifar100(data: Path, seed: int) -> Stream:
-    """500 random images per task and split, enlarged to 64 pixels."""
+    """320 random images per task and split, enlarged to 64 pixels."""
     draws, parts = torch.Generator().manual_seed(seed), {"train": [], "val": [], "test": []}
     for task in streams.cifar100(data).parts:
         train, test = (torch.randperm(len(part), generator=draws) for part in (task.train, task.test))
-        chosen = task.train.fetch(train[:500]), task.train.fetch(train[500:1000]), task.test.fetch(test[:500])
+        chosen = task.train.fetch(train[:320]), task.train.fetch(train[320:640]), task.test.fetch(test[:320])
         for split, (x, y) in zip(parts, chosen, strict=True):
             parts[split].append([{"x": image, "labels": int(label)} for image, label in zip(x, y, strict=True)])
     return Stream(parts, 10, 3, _enlarged, resnet)

@@ -39,10 +39,6 @@ Result = dict[str, float]
 cached = joblib.Memory("results/adapters", verbose=0).cache
 
 
-def autocast() -> torch.autocast:
-    return torch.autocast("cpu", torch.bfloat16, cache_enabled=False)
-
-
 def batches(stream: Stream, samples: Samples, size: int, shuffle: bool = False) -> Iterator[tuple[dict, Tensor]]:
     for rows in (torch.randperm(len(samples)) if shuffle else torch.arange(len(samples))).split(size):
         x = dict(stream.collate([samples[row] for row in rows]))
@@ -51,8 +47,7 @@ def batches(stream: Stream, samples: Samples, size: int, shuffle: bool = False) 
 
 @torch.no_grad()
 def accuracy(stream: Stream, samples: Samples, predict: Callable[[dict], Any]) -> float:
-    with autocast():
-        right = sum(int((logits_of(predict(x)).argmax(1) == y).sum()) for x, y in batches(stream, samples, 64))
+    right = sum(int((logits_of(predict(x)).argmax(1) == y).sum()) for x, y in batches(stream, samples, 64))
     return right / len(samples)
 
 
@@ -70,8 +65,7 @@ def fit(model: nn.Module, stream: Stream, samples: Samples, rate: float) -> None
         optimizer.param_groups[0]["lr"] = rate * (1 - epoch / stream.epochs)
         for x, y in batches(stream, samples, BATCH, shuffle=True):
             optimizer.zero_grad()
-            with autocast():
-                loss = nn.functional.cross_entropy(logits_of(model(**x)), y)
+            loss = nn.functional.cross_entropy(logits_of(model(**x)), y)
             loss.backward()
             optimizer.step()
 
@@ -94,8 +88,7 @@ def with_heads(stream: Stream, train: list[Samples], scored: list[Samples], rate
         return model.forward_features(x["x"]).mean((2, 3)) if "x" in x else model.features(**x)
 
     for own, test in zip(train, scored, strict=True):
-        with autocast():
-            rows = [pair for x, y in batches(stream, own, 64) for pair in zip(features(x).float(), y, strict=True)]
+        rows = [pair for x, y in batches(stream, own, 64) for pair in zip(features(x).float(), y, strict=True)]
         head = nn.Linear(len(rows[0][0]), stream.classes)
         on_features = stream._replace(collate=torch.utils.data.default_collate)
         fit(head, on_features, [{"input": x, "labels": y} for x, y in rows], rate)
@@ -147,8 +140,7 @@ def with_stil_plus(stream: Stream, train: list[Samples], scored: list[Samples], 
     result, first, sizes = dict.fromkeys(("seconds", "step_seconds", "drift"), 0.0), [], []
     for task, experience in enumerate(from_datasets(train, scored, stream.collate).train_stream):
         started = time.perf_counter()
-        with autocast():
-            strategy.train(experience)
+        strategy.train(experience)
         result["seconds"] += time.perf_counter() - started
         result["step_seconds"] += timer.seconds
         x, _ = next(batches(stream, scored[task], 2))
