@@ -26,7 +26,7 @@ class NoRoomWarning(UserWarning):
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     choices = sorted(known)
-    nearest = get_close_matches(str(name).lower(), choices, n=1)
+    nearest = get_close_matches(str(name).lower().replace("plus", "+"), choices, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return InputError(f"Unknown {kind} {name!r}. {hint}Choose from: {', '.join(choices)}.")
 

@@ -88,6 +88,7 @@ def test_help_and_argument_errors_import_nothing_heavy(arguments):
     ("arguments", "message"),
     [
         ("--strategies stl", "Did you mean 'stil'?"),
+        ("--strategies STILPlus", "Did you mean 'stil+'?"),
         ("--benchmark mnist", "Did you mean 'pmnist'?"),
         ("--seed 1", "Did you mean '--seeds'?"),
         ("--seeds one", "seeds cannot be 'one'"),

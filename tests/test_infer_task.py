@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 
 from avalanche_ext import ONE, STIL, OSNPlus, STILPlus, load
 from avalanche_ext.core import discriminant, features
-from avalanche_ext.errors import InputError
+from avalanche_ext.errors import InputError, StateFileError
 from avalanche_ext.evaluation import ContinualMetrics
 from avalanche_ext.parts import routing
 from avalanche_ext.plugins import STILPlusPlugin, ending
@@ -194,12 +194,19 @@ def test_what_cannot_be_inferred_is_refused_with_the_fix(tmp_path):
     for attempt in (lambda: plain.train(tasks[1]), lambda: plain.predict(x), lambda: build(STIL, **INFER).predict(x)):
         with pytest.raises(InputError, match="infer_task=True"):
             attempt()
-    plain.save(tmp_path / "state")
-    inferring = build(STILPlus, fixed_head(), **INFER)
-    with pytest.warns(UserWarning, match="infer_task=False"):
-        inferring.load(tmp_path / "state")
-    with pytest.raises(InputError, match="trained with infer_task=False"):
-        inferring.train(tasks[1])
+    inferring = trained(STILPlus, tasks[:1], fixed_head(), **INFER)
+    for saved, loading in ((plain, inferring), (inferring, plain)):
+        saved.save(tmp_path / "state")
+        with pytest.raises(StateFileError, match=f"trained with infer_task={saved is inferring}"):
+            loading.load(tmp_path / "state")
+    with pytest.raises(InputError, match=r"torch\.as_tensor"):
+        inferring.predict(x.numpy())
+
+
+def test_new_classes_without_labels_or_infer_task_get_a_warning():
+    data = TensorDataset(*blobs(0, 400, classes=4))
+    with pytest.warns(UserWarning, match="new classes.*infer_task=True"):
+        trained(STIL, nc_benchmark(data, data, 2, task_labels=False).train_stream, fixed_head())
 
 
 def test_the_discriminant_from_sums_is_the_one_from_all_samples(monkeypatch):

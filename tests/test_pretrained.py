@@ -250,3 +250,22 @@ def test_a_new_adapters_initial_values_cost_a_few_bits_and_only_once(tmp_path):
         if "lora_A" in name:
             assert kept[0][name].parent is kept[1][name].parent and len(kept[0][name].parent.packed) < 4 * 32 + 16
         assert "lora_B" not in name or kept[1][name].parent is None
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_exporting_an_adapter_warns_of_statistics_that_peft_would_lose(is_frozen, recwarn):
+    base = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8).train(not is_frozen), nn.Linear(8, 3))
+    if is_frozen:
+        base[1].train = lambda mode: None
+    model, parts = get_peft_model(base, LoraConfig(r=2, target_modules=["0"])), [TensorDataset(*blobs(0))]
+    trained(STILPlus, from_datasets(parts, parts).train_stream, model).export(0)
+    assert any("save_pretrained leaves out" in str(warning.message) for warning in recwarn) != is_frozen
+
+
+def test_a_missing_list_or_adapter_is_named(tmp_path):
+    for samples in (sentences(0), TensorDataset(*blobs(0))):
+        with pytest.raises(InputError, match="a dataset per task"):
+            from_datasets(samples, samples)
+    trained(STILPlus, text_stream(1).train_stream, lora()).save(tmp_path / "state", frozen_weights=False)
+    with pytest.raises(StateFileError, match="same adapters"):
+        load(tmp_path / "state", bert())

@@ -120,7 +120,9 @@ def accuracy_against_cost(groups: Sequence[Group]) -> Figure:
             cost, spread = scale * fmean(group.values(key) or [np.nan]), accuracies.std(ddof=int(len(accuracies) > 1))
             lines.append(panel.errorbar(cost, accuracies.mean(), spread, linestyle="none", **_look(index))[0])
         panel.set(xscale="log", xlabel=title)
-        panel.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 3)))
+        low, high = panel.get_xlim()
+        steps = (1, 3) if high > 100 * low else (1, 2, 5) if high > 8 * low else range(1, 10)
+        panel.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=tuple(steps)))
         panel.xaxis.set_major_formatter("{x:g}")
         panel.xaxis.set_minor_formatter("")
         panel.grid(alpha=0.3)
@@ -162,7 +164,9 @@ def similar_tasks(groups: Sequence[Group]) -> Figure | None:
         for task, by_layer in run["similar_tasks"].items():
             grid[position[int(task)], [position[other] for other in by_layer.get(layer, ())]] = 1
         panel.imshow(grid, cmap="Blues", vmin=0, vmax=1)
-        panel.set(title=textwrap.fill(printable(layer), TITLE_WIDTH), xlabel="Earlier task", ylabel="New task")
+        panel.set(
+            title=textwrap.fill(f"Layer {printable(layer)}", TITLE_WIDTH), xlabel="Earlier task", ylabel="New task"
+        )
         _whole_ticks(panel.xaxis, panel.yaxis)
     figure.suptitle(f"Dark: found similar by {_name(group, groups)}, seed {seed}")
     return figure

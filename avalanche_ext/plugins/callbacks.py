@@ -12,7 +12,7 @@ from avalanche_ext.compat.overrides import override
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.heads import TaskDescription, grow, unwrapped
 from avalanche_ext.parts.part import Part
-from avalanche_ext.plugins.combinations import check_combination, check_experience_size
+from avalanche_ext.plugins.combinations import check_combination, check_experience_size, warn_of_new_classes
 from avalanche_ext.plugins.dispatch import Dispatcher
 from avalanche_ext.plugins.learner import Learner
 from avalanche_ext.plugins.part_list import PartList
@@ -90,6 +90,8 @@ class Callbacks(Common, SupervisedPlugin):
                 )
             if self.works_without_labels or self.infer_task:
                 check_experience_size(self, learner.strategy, unlabelled)
+            if unlabelled:
+                warn_of_new_classes(learner.strategy.experience)
             learner.open(label, unlabelled)
             prepare(**kwargs)
 

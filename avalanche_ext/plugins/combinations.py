@@ -49,3 +49,13 @@ def check_experience_size(method: object, strategy: Host, unlabelled: bool) -> N
         warnings.warn(
             f"{cause} much from one pass over a few samples. Join experiences into larger ones.", stacklevel=2
         )
+
+
+def warn_of_new_classes(experience: object) -> None:
+    """For a stream that a projecting method takes as one task."""
+    known = getattr(experience, "previous_classes", None)
+    if known and set(getattr(experience, "classes_in_this_experience", ())) - set(known):
+        warnings.warn(
+            "Without task labels the head is protected too, so new classes are hardly learnt. Pass infer_task=True.",
+            stacklevel=2,
+        )

@@ -106,12 +106,9 @@ class Learner:
         """Before the data and the model are adapted."""
         if self.finished.history and self.plan is None:
             raise InputError("This state was saved with inference_only=True, so it cannot train on. Load a whole one.")
-        infers_task, router = self.runner.as_task is not None, self.finished.router
-        if self.finished.store.labels and infers_task != (router is not None):
-            raise InputError(f"The finished tasks were trained with infer_task={not infers_task}. Pass the same.")
         for latest in self.finished.store.labels[-1:]:
             self.finished.verify(latest)
-        self.runner.as_task = label if infers_task else None
+        self.runner.as_task = None if self.runner.as_task is None else label
         experience, progress = self.runner.by_task(self.strategy.experience)[label], self.progress()
         visit = Visit(task=label, classes=classes(experience) if self.heads.grows else [])
         backup = ModelBackup(self.heads, progress, label)

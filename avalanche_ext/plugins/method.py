@@ -19,7 +19,7 @@ from avalanche_ext.plugins.callbacks import Callbacks
 from avalanche_ext.plugins.learner import Learner
 from avalanche_ext.plugins.part_list import PartList
 from avalanche_ext.plugins.summary import summary
-from avalanche_ext.serving.export import standalone
+from avalanche_ext.serving.export import standalone, warn_of_unsaved_statistics
 from avalanche_ext.serving.finished import FinishedTasks
 from avalanche_ext.store.tasks import Store
 from avalanche_ext.training.host import Host
@@ -59,7 +59,10 @@ class MethodPlugin(Callbacks):
     def export(self, task: int) -> nn.Module:
         """A finished task as a plain module in evaluation mode, which needs neither this package nor Avalanche."""
         finished = self._finished
-        return standalone(finished, finished.label(task))
+        model = standalone(finished, finished.label(task))
+        if hasattr(model, "peft_config") and self._learner is not None and self._learner.plan is not None:
+            warn_of_unsaved_statistics(model, self._learner.plan["initial"])
+        return model
 
     def save(self, path: saving.PathLike, inference_only: bool = False, frozen_weights: bool | None = None) -> None:
         """Being killed leaves the old file or the new. With `inference_only` the file holds no samples and no bases.

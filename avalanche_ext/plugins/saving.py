@@ -62,6 +62,7 @@ def load(learner: Learner, method: str, arguments: dict[str, Any], path: PathLik
         with files.opened(path, heads.model, device) as tree:
             if tree["method"] != method:
                 raise StateFileError(f"it holds a {tree['method']}, not a {method}. Build that strategy")
+            _require_same_routing(tree["finished"], infers_task=learner.runner.as_task is not None)
             heads.shrink()
             finished = files.from_tree(tree["finished"], heads.model, device)
             training = tree["training"] or {**before.training_tree(), "plan": None, "parts": {}, "unused_head": {}}
@@ -75,4 +76,11 @@ def load(learner: Learner, method: str, arguments: dict[str, Any], path: PathLik
         learner.as_built[name] = learner.as_built.get(name, {}) | first
     saved = tree["arguments"] if tree["training"] else {}
     if differing := [f"{key}={saved[key]!r}" for key in arguments if saved.get(key, arguments[key]) != arguments[key]]:
-        warnings.warn(f"{path} was trained with {', '.join(differing)}. Later tasks get this {method}'s.", stacklevel=3)
+        warnings.warn(
+            f"{path} was trained with {', '.join(differing)}. This {method} keeps its own arguments.", stacklevel=3
+        )
+
+
+def _require_same_routing(finished: dict[str, Any], infers_task: bool) -> None:
+    if finished["history"] and infers_task != (finished["router"] is not None):
+        raise StateFileError(f"it was trained with infer_task={not infers_task}. Build the strategy with the same")

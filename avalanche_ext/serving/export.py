@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from avalanche_ext.core.tree import Values
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.examples import made_up
 from avalanche_ext.inspection.heads import from_avalanche
@@ -34,6 +35,19 @@ def standalone(finished: FinishedTasks, task: int) -> nn.Module:
                 f"Cannot export {type(model).__name__}: its forward pass cannot be traced ({untraceable}). "
                 "Move that code into a plain nn.Module that the model calls."
             ) from untraceable
+
+
+def warn_of_unsaved_statistics(adapted: nn.Module, initial: Values) -> None:
+    """PEFT's file holds the adapter and its `modules_to_save` only."""
+    for name, value in adapted.named_buffers():
+        is_left_out = name.endswith("running_mean") and ".modules_to_save." not in name
+        if is_left_out and not torch.equal(value, initial.get(name, value)):
+            warnings.warn(
+                f"Training changed batch-norm statistics such as {name}, which PEFT's save_pretrained leaves out. Save "
+                "the module's state_dict, or freeze those layers before training, as timm.utils.freeze does.",
+                stacklevel=4,
+            )
+            return
 
 
 def _is_independent(module: nn.Module) -> bool:

@@ -87,7 +87,7 @@ class FinishedTasks:
 
     def predict(self, x: Nest, task: object) -> Tensor:
         """The logits under one task, or under one task per row. With no task, log-probabilities of all classes."""
-        x, device = to_device(x, self.store.device), self.store.device
+        x, device = self._placed(x), self.store.device
         if task is None:
             return self.routed(x, lambda rows, label: self._logits(take_rows(x, rows), label))
         is_per_row = isinstance(task, list | tuple) or getattr(task, "ndim", 0) > 0
@@ -106,7 +106,12 @@ class FinishedTasks:
         return self.router.combine(evidence, run)
 
     def task_probabilities(self, x: Nest) -> Tensor:
-        return self.evidence(to_device(x, self.store.device)).logsumexp(2).exp()
+        return self.evidence(self._placed(x)).logsumexp(2).exp()
+
+    def _placed(self, x: Nest) -> Nest:
+        if hasattr(x, "__array__") and not isinstance(x, Tensor):
+            raise InputError(f"The inputs are a {type(x).__name__}. Make them a tensor with torch.as_tensor.")
+        return to_device(x, self.store.device)
 
     def evidence(self, x: Nest) -> Tensor:
         if self.router is None or list(self.router.columns) != self.store.labels:

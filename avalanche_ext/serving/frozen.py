@@ -22,7 +22,9 @@ def without_frozen(tree: dict[str, Any], frozen: Values) -> dict[str, Any]:
 
 def with_frozen(tree: dict[str, Any], model: Mapping[str, Tensor], device: torch.device) -> dict[str, Any]:
     named = tree.get("frozen", {})
-    if other := [name for name in named if name not in model or _checksum(name, model[name]) != named[name]]:
+    if missing := [name for name in named if name not in model]:
+        raise StateFileError(f"this model has no {missing[0]}. Build it as it was when saved, with the same adapters")
+    if other := [name for name in named if _checksum(name, model[name]) != named[name]]:
         more = f" and {len(other) - 3} more" if len(other) > 3 else ""
         raise StateFileError(
             f"it was saved without its frozen weights, and this model has others for {', '.join(other[:3])}{more}. "

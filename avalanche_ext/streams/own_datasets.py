@@ -1,11 +1,12 @@
 """A benchmark from users' own datasets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from avalanche.benchmarks.scenarios import CLScenario, benchmark_from_datasets
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.benchmarks.utils.flat_data import ConstantSequence
+from torch import Tensor
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.training.collating import TASK_KEY
@@ -19,6 +20,9 @@ def from_datasets(
         raise InputError(
             f"There are {len(train)} training and {len(test)} test datasets. Give a list of each, in pairs."
         )
+
+    if any(isinstance(data, Mapping) or (len(data) and isinstance(data[0], Tensor)) for data in (train[0], test[0])):
+        raise InputError("These are samples, not datasets. Give lists with a dataset per task, as in [train], [test].")
 
     def labelled(data: Any, label: int) -> AvalancheDataset:
         labels = DataAttribute(ConstantSequence(label, len(data)), TASK_KEY, use_in_getitem=True)

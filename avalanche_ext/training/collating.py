@@ -19,7 +19,10 @@ def as_batch(collated: Any) -> Any:
         raise InputError(f"A batch has the keys {', '.join(map(str, collated))}. Put its targets under 'labels'.")
     x, y = {key: value for key, value in collated.items() if key not in (target, TASK_KEY)}, collated[target]
     if odd := [key for key, value in x.items() if not isinstance(value, torch.Tensor)]:
-        raise InputError(f"A batch's {odd[0]!r} is no tensor. Remove what the model does not read from the samples.")
+        raise InputError(
+            f"A batch's {odd[0]!r} is no tensor. Give a collator that makes it one, such as "
+            "DataCollatorWithPadding, or remove it from the samples if the model does not read it."
+        )
     return [x, y, collated.get(TASK_KEY, torch.zeros(row_count(y), dtype=torch.long))]
 
 

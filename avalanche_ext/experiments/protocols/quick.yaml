@@ -62,7 +62,7 @@ femnist10:
     osn: {lr: 0.003, density: 0.3}
     osn+: {lr: 0.003}
     stil: {lr: 0.001, energy: 0.99}
-    stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+    stil+: {lr: 0.003}
     wsn: {lr: 0.003, density: 0.3}
 
 femnist-1: &writers
