@@ -15,3 +15,8 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def wandb_writes_outside_the_checkout(tmp_path_factory):
+    os.environ["WANDB_DIR"] = str(tmp_path_factory.mktemp("wandb"))

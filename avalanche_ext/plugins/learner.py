@@ -108,7 +108,8 @@ class Learner:
             raise InputError("This state was saved with inference_only=True, so it cannot train on. Load a whole one.")
         for latest in self.finished.store.labels[-1:]:
             self.finished.verify(latest)
-        self.runner.as_task = None if self.runner.as_task is None else label
+        infers_task = self.runner.as_task is not None
+        self.runner.as_task = label if infers_task else None
         experience, progress = self.runner.by_task(self.strategy.experience)[label], self.progress()
         visit = Visit(task=label, classes=classes(experience) if self.heads.grows else [])
         backup = ModelBackup(self.heads, progress, label)
