@@ -28,7 +28,10 @@ arguments = parser.parse_args()
 
 if arguments.data:
     with arguments.data.open(encoding="utf-8-sig", newline="") as file:
-        rows = [(row["domain"], row["intent"], row["text"]) for row in csv.DictReader(file)]
+        table = csv.DictReader(file)
+        if not {"domain", "intent", "text"} <= set(table.fieldnames or ()):
+            parser.error(f"The first line needs domain, intent and text, between commas. It has {table.fieldnames}.")
+        rows = [(row["domain"], row["intent"], row["text"]) for row in table]
 else:
     rows = [
         (str(domain), module.__name__, function.__doc__.strip().splitlines()[0])
