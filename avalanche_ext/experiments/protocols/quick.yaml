@@ -11,14 +11,21 @@ permuted-digits:
   epochs: 10
   batch_size: 32
   strategies:
+    agem: {optimizer: sgd, lr: 0.01, momentum: 0.9}
+    der: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 0.5, beta: 0.5}
     ewc: {optimizer: sgd, lr: 0.01, momentum: 0.9, ewc_lambda: 10}
     gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
     gpm: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
     lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
+    mas: {optimizer: sgd, lr: 0.01, momentum: 0.9, lambda_reg: 0.1}
     naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
     one: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
     osn+: {lr: 0.003}
+    packnet: {optimizer: sgd, lr: 0.05, momentum: 0.9, prune_proportion: 0.75}
+    pnn: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+    replay: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+    si: {optimizer: sgd, lr: 0.01, momentum: 0.9, si_lambda: 100}
     stil: {lr: 0.001, energy: 0.99}
     stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     wsn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
