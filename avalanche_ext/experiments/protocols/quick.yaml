@@ -51,6 +51,12 @@ pmnist:
 split-mnist:
   model: mlp
   epochs: 3
+  class:
+    strategies:
+      joint: {lr: 0.003}
+      naive: {lr: 0.001}
+      stil: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.99}
+      stil+: {lr: 0.003}
 
 femnist10:
   model: mlp
