@@ -43,7 +43,6 @@ pmnist:
     one: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     one-warm: {lr: 0.003}
     osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
-    osn+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     stil: {lr: 0.001, energy: 0.99}
     stil+: {lr: 0.003}
     wsn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
