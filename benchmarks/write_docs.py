@@ -24,7 +24,8 @@ BLOCK = re.compile(r"(<!-- (table|short): (\S+) -->\n).*?(<!-- end -->)", re.DOT
 SHORT = ("acc", "bwt", "train_seconds", "inference_bytes")
 REPRODUCES_WITHIN = 0.5
 UNRECORDED = "61b0f07 or earlier"  # Older result files name no commit.
-PICTURES = {"femnist10": "accuracy_against_cost", "mixed": "similar_tasks"}
+PICTURES = {"pmnist": "accuracy_over_tasks", "femnist10": "accuracy_against_cost", "mixed": "similar_tasks"}
+IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "gem")}  # More would hide each other.
 
 
 def pages() -> list[Path]:
@@ -43,7 +44,8 @@ def commits(groups: list[tables.Group]) -> str:
     by_commit: dict[str, dict[str, None]] = {}
     for group in groups:
         for run in group.runs.values():
-            by_commit.setdefault(run.get("commit") or UNRECORDED, {})[f"`{group.strategy}`"] = None
+            for commit in (run.get("commit") or UNRECORDED).split("; "):  # A resumed run may name several.
+                by_commit.setdefault(commit, {})[f"`{group.strategy}`"] = None
     if len(by_commit) == 1:
         return f"Commit {next(iter(by_commit))}"
     return ". ".join(f"Commit {commit}: {', '.join(names)}" for commit, names in by_commit.items())
@@ -138,7 +140,9 @@ def filled(text: str) -> str:
 def draw_pictures() -> None:
     for name, picture in PICTURES.items():
         with tempfile.TemporaryDirectory() as folder:
-            figures.draw_all(read_results(RESULTS / name), Path(folder), ["png"])
+            runs = read_results(RESULTS / name)
+            shown = [run for run in runs if name not in IN_PICTURE or run["strategy"] in IN_PICTURE[name]]
+            figures.draw_all(shown, Path(folder), ["png"])
             shutil.copy(Path(folder) / f"{picture}.png", ROOT / "docs" / "pictures" / f"{name}-{picture}.png")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from os.path import commonprefix
 
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 
 class ParameterGroups:
@@ -42,6 +42,9 @@ class ParameterGroups:
             if "param_names" in group:
                 group["param_names"] = names + [""] * len(others)
         optimizer.state.clear()
+        if isinstance(optimizer, Adagrad):  # In torch 2.6, only its constructor makes its state.
+            fresh = Adagrad([{"params": group["params"]} for group in optimizer.param_groups], **optimizer.defaults)
+            optimizer.state.update(fresh.state)
         self._installed = list(parameters.values())
         return {name for name, p in parameters.items() if groups[name] is not None and p.requires_grad}
 
