@@ -246,6 +246,35 @@ def test_a_change_that_outgrows_a_tight_budget_is_trimmed_and_not_lost(monkeypat
     assert 0.8 * 1200 < strategy.inference_bytes() <= 1200
 
 
+class WithTable(nn.Linear):
+    def __init__(self, changes):
+        super().__init__(200, 100, bias=False)
+        self.changes = changes
+        self.register_buffer("table", torch.randn(1000))
+
+    def forward(self, x):
+        if self.changes and self.training:
+            self.table.add_(x.mean())
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("changes", "budget"), [(False, 2000), (True, 6000)])
+def test_a_buffer_takes_from_the_budget_only_if_it_changes(changes, budget):
+    model, sizes = nn.Sequential(WithTable(changes), nn.ReLU(), nn.Linear(100, 3)), []
+    strategy = build(STILPlus, model, task_bytes=budget, pretrained=False)
+    for experience in blob_stream([0, 1], shape=(200,)):
+        strategy.train(experience)
+        sizes.append(strategy.inference_bytes())
+    assert budget - 600 < sizes[1] - sizes[0] <= budget
+
+
+def test_a_changing_buffer_that_outgrows_the_budget_is_refused_at_the_first_step():
+    strategy = build(STILPlus, nn.Sequential(WithTable(True), nn.ReLU(), nn.Linear(100, 3)), task_bytes=2000)
+    with pytest.raises(InputError, match="task_bytes=2000 is too few"):
+        strategy.train(blob_stream([0], shape=(200,))[0])
+    assert strategy.clock.train_iterations == 0
+
+
 def test_an_impossible_budget_is_refused_before_training_with_the_least_one():
     strategy = build(STILPlus, task_bytes=100)
     with pytest.raises(InputError, match=r"task_bytes=100 is too few.*at least \d+"):

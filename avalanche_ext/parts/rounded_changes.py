@@ -7,6 +7,7 @@ from avalanche_ext.core import rounding
 from avalanche_ext.core.masks import through_mask
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.roles import Role
+from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.parts.part import Part
 from avalanche_ext.parts.subnetworks import Subnetworks
 from avalanche_ext.parts.task import CurrentTask
@@ -40,10 +41,13 @@ class RoundedChanges(Part):
         self._parents: dict[str, Rounded | Exact | None] = {}
 
     def begin(self, task: CurrentTask) -> None:
+        self._set_budget(task)
+
+    def _set_budget(self, task: CurrentTask) -> None:
+        """Again as training goes on, since only then does it show which buffers change."""
         tensors, names = task.tensors, task.matrices(*self.roles)
         weights = sum(tensors[name].numel() for name in names)
-        # Frozen weights are stored once.
-        exact = sum(tensors[name].nbytes for name in tensors.keys() - {*names, *task.names(Role.FROZEN)})
+        exact = sum(tensors[name].nbytes for name in tensors.keys() - {*names} if not _is_stored_once(task, name))
         masked = self.subnetworks.weights if self.subnetworks else ()
         self._mask_bytes = sum(tensors[name].numel() // 8 + 32 for name in masked)
         overhead = self._mask_bytes + 32 * len(names)
@@ -56,9 +60,12 @@ class RoundedChanges(Part):
         self._budget = overhead + weights * DEFAULT_BITS // 8 if self.task_bytes is None else self.task_bytes - exact
 
     def constrain_step(self, task: CurrentTask) -> None:
+        if task.step == 0:
+            self._set_budget(task)
         if task.step + 1 < first_rounded_step(task):
             return
         if not self._steps:
+            self._set_budget(task)
             changes = self._changes(task)
             self._steps = rounding.choose_steps(changes, int(HEADROOM * (self._budget - self._mask_bytes)))
             self._residuals = {name: torch.zeros_like(change) for name, change in changes.items()}
@@ -70,6 +77,7 @@ class RoundedChanges(Part):
             torch.add(self._references[name], on_grid, out=task.tensors[name])
 
     def encode(self, task: CurrentTask) -> None:
+        self._set_budget(task)
         changes, budget = self._changes(task), self._budget - (self.subnetworks.mask_bytes if self.subnetworks else 0)
         # Values on the grid would all survive a coarser one until, at twice the step, most vanish at once.
         for name, residual in self._residuals.items():
@@ -91,6 +99,14 @@ class RoundedChanges(Part):
         changes = {name: task.tensors[name] - reference for name, reference in self._references.items()}
         require_finite(task.label, *changes.values())
         return changes
+
+
+def _is_stored_once(task: CurrentTask, name: str) -> bool:
+    """Frozen weights, and buffers that stay as they came, such as position ids."""
+    if task.role(name) != Role.BUFFER:
+        return task.role(name) == Role.FROZEN
+    keeps_statistics = getattr(task.tensors.modules[owner(name)], "track_running_stats", False)
+    return not keeps_statistics and torch.equal(task.tensors[name], task.initial[name])
 
 
 def _parent(task: CurrentTask, name: str) -> Rounded | Exact | None:
