@@ -6,7 +6,6 @@ LifelongSentClass. Each contender takes the best of three learning rates on the 
 
 import argparse
 import multiprocessing
-import resource
 import statistics
 import tempfile
 import time
@@ -19,7 +18,7 @@ import torch
 import transformers
 from adapter_streams import STREAMS, Samples, Stream
 from recording import record, show
-from speed import EpochTimer, prepare, spread
+from speed import EpochTimer, own_peak_megabytes, prepare, spread
 from torch import Tensor, nn
 
 from avalanche_ext import STILPlus
@@ -175,7 +174,7 @@ def measure(data: Path, title: str, name: str, rate: float, seed: int, split: st
         result = with_peft(*arguments, shared=name == ONE_ADAPTER)
     else:
         result = with_stil_plus(*arguments, name)
-    return result | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+    return result | {"peak": own_peak_megabytes()}
 
 
 def best_rate(data: Path, title: str, name: str) -> float:

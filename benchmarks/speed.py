@@ -7,12 +7,12 @@ within its round. Run it on an idle machine.
 import argparse
 import copy
 import multiprocessing
-import resource
 import statistics
 import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -174,6 +174,11 @@ def time_evaluation(title: str, network: nn.Module, stream: Any, rounds: int, de
     return rows
 
 
+def own_peak_megabytes() -> float:
+    """On Linux. `getrusage` would start from the parent process's peak."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
 def peak_megabytes(title: str, name: str) -> float:
     """In a process of its own, over three tasks of 512 random images."""
     prepare()
@@ -181,7 +186,7 @@ def peak_megabytes(title: str, name: str) -> float:
     benchmark = nc_benchmark(data, data, 3, True, one_dataset_per_exp=True, class_ids_from_zero_in_each_exp=True)
     model = models.alexnet((3, 32, 32), 10) if title == "AlexNet" else torchvision.models.resnet18(num_classes=10)
     make(name, model, "Adam", 64, "cpu").train(benchmark.train_stream)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return own_peak_megabytes()
 
 
 def measure_memory() -> list[dict[str, Any]]:
