@@ -70,8 +70,11 @@ def test_ordinary_set_ups(kind, body, target, optimizer, sizes, has_pair, has_in
 
     try:
         train(Naive)
-    except (ValueError, KeyError):  # batch norm on a single row; Adagrad in torch 2.6
+    except ValueError:  # batch norm on a single row
         return
+    except KeyError as error:  # In torch 2.6, Naive loses Adagrad's state. Ours must still train.
+        if (optimizer, error.args) != ("adagrad", ("sum",)):
+            raise
     strategy, x = train(kind, allow_revisit=True)
     assert strategy.finished_tasks() == [0]
     assert strategy.predict(x, 0).shape == (samples, outputs)

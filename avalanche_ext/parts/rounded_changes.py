@@ -41,15 +41,15 @@ class RoundedChanges(Part):
         self._parents: dict[str, Rounded | Exact | None] = {}
 
     def begin(self, task: CurrentTask) -> None:
-        self._set_budget(task)
+        masked = self.subnetworks.weights if self.subnetworks else ()
+        self._mask_bytes = sum(task.tensors[name].numel() // 8 + 32 for name in masked)
+        self._checked_budget(task)
 
-    def _set_budget(self, task: CurrentTask) -> None:
-        """Again as training goes on, since only then does it show which buffers change."""
+    def _checked_budget(self, task: CurrentTask) -> int:
+        """The bytes left for changes and masks. They shrink as training shows which buffers change."""
         tensors, names = task.tensors, task.matrices(*self.roles)
         weights = sum(tensors[name].numel() for name in names)
         exact = sum(tensors[name].nbytes for name in tensors.keys() - {*names} if not _is_stored_once(task, name))
-        masked = self.subnetworks.weights if self.subnetworks else ()
-        self._mask_bytes = sum(tensors[name].numel() // 8 + 32 for name in masked)
         overhead = self._mask_bytes + 32 * len(names)
         least = exact + overhead + int(weights * MIN_BITS / 8)
         if self.task_bytes is not None and self.task_bytes < least:
@@ -57,17 +57,16 @@ class RoundedChanges(Part):
                 f"task_bytes={self.task_bytes} is too few: a task's biases, norm layers and buffers take {exact} "
                 f"bytes, and its masks {self._mask_bytes}. Allow at least {least}."
             )
-        self._budget = overhead + weights * DEFAULT_BITS // 8 if self.task_bytes is None else self.task_bytes - exact
+        return overhead + weights * DEFAULT_BITS // 8 if self.task_bytes is None else self.task_bytes - exact
 
     def constrain_step(self, task: CurrentTask) -> None:
         if task.step == 0:
-            self._set_budget(task)
+            self._checked_budget(task)
         if task.step + 1 < first_rounded_step(task):
             return
         if not self._steps:
-            self._set_budget(task)
-            changes = self._changes(task)
-            self._steps = rounding.choose_steps(changes, int(HEADROOM * (self._budget - self._mask_bytes)))
+            budget, changes = self._checked_budget(task), self._changes(task)
+            self._steps = rounding.choose_steps(changes, int(HEADROOM * (budget - self._mask_bytes)))
             self._residuals = {name: torch.zeros_like(change) for name, change in changes.items()}
         # Straight through: what rounding drops is carried over to the next step.
         for name, step in self._steps.items():
@@ -77,8 +76,8 @@ class RoundedChanges(Part):
             torch.add(self._references[name], on_grid, out=task.tensors[name])
 
     def encode(self, task: CurrentTask) -> None:
-        self._set_budget(task)
-        changes, budget = self._changes(task), self._budget - (self.subnetworks.mask_bytes if self.subnetworks else 0)
+        budget = self._checked_budget(task) - (self.subnetworks.mask_bytes if self.subnetworks else 0)
+        changes = self._changes(task)
         # Values on the grid would all survive a coarser one until, at twice the step, most vanish at once.
         for name, residual in self._residuals.items():
             changes[name] += residual
