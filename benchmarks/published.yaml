@@ -2,6 +2,7 @@
 # STIL's figures for F-EMNIST and F-CelebA are in its main text, which we could not get.
 stil-paper:
   pmnist: {stil: 97.15, gpm: 93.91, remark: "STIL has task labels and a head per task, as in its released code."}
+  pmnist (domain): {stil: 97.15, remark: "One head and no task labels, as the paper says. Our router finds the task."}
   cifar100: {stil: 75.28, gpm: 72.48}
   cifar100-superclass: {stil: 60.78, remark: &scrambled "Not comparable: the released loaders scramble these images."}
   mini-imagenet: {stil: 65.11}
