@@ -97,6 +97,10 @@ cifar100:
   model: alexnet
   width: 0.5
   epochs: 12
+  class:
+    strategies:
+      joint: {lr: 0.003}
+      stil+: {lr: 0.001}
   strategies:
     one: {lr: 0.003}
     one-warm: {lr: 0.003}
