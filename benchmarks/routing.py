@@ -28,14 +28,14 @@ VIEWS = (
 )
 
 
-def strategy_for(infer_task: bool, epochs: int) -> Any:
+def strategy_for(infer_task: bool) -> Any:
     network = models.alexnet((3, 32, 32), 10, WIDTH)
-    return make("STILPlus", network, "Adam", 64, "cpu", train_epochs=epochs, infer_task=infer_task)
+    return make("STILPlus", network, "Adam", 64, "cpu", train_epochs=1, infer_task=infer_task)
 
 
 def time_training(cifar: Any, rounds: int) -> dict[str, Any]:
     first, second, *_ = cifar.train_stream
-    ready = [strategy_for(infer_task, 1) for infer_task in (False, True)]
+    ready = [strategy_for(infer_task) for infer_task in (False, True)]
     for strategy in ready:
         strategy.train(first)
         strategy.train_epochs = EPOCHS
@@ -52,7 +52,7 @@ def viewed(part: Any, turns: int, sign: int, is_mirrored: bool) -> Images:
 def time_prediction(cifar: Any, rounds: int) -> list[dict[str, Any]]:
     """The hundred tasks are learnt first, so that both sizes are timed in the same rounds."""
     tasks = [Task(viewed(p.train, *view), viewed(p.test, *view)) for view, p in itertools.product(VIEWS, cifar.parts)]
-    stream, few = make_benchmark(tasks).train_stream, strategy_for(True, 1)
+    stream, few = make_benchmark(tasks).train_stream, strategy_for(infer_task=True)
     few.train(stream[:10])
     many = copy.deepcopy(few)
     many.train(stream[10:])
