@@ -26,6 +26,10 @@ REPRODUCES_WITHIN = 0.5
 UNRECORDED = "61b0f07 or earlier"  # Older result files name no commit.
 PICTURES = {"pmnist": "accuracy_over_tasks", "femnist10": "accuracy_against_cost", "mixed": "similar_tasks"}
 IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "gem")}  # More would hide each other.
+# Flags that give a result's command back the settings it ran with, where its protocol has changed since.
+REPEAT_WITH = {
+    "cifar100-osn-paper": "--benchmark-args released=false",
+}
 
 
 def pages() -> list[Path]:
@@ -60,9 +64,10 @@ def comparison(name: str, short: bool) -> str:
     keys = [key for key in tables.COLUMNS if any(group.values(key) for group in groups)] + ["optimizer"]
     table = tables.markdown(tables.rows(groups, "one" if paired else None, keys))
     machines = dict.fromkeys(machine for run in content["runs"] for machine in run["hardware"].split("; "))
-    return table + provenance(
-        content["command"], content["config"]["seeds"], f"{'; '.join(machines)}. {commits(groups)}"
-    )
+    source = f"{'; '.join(machines)}. {commits(groups)}"
+    if name in REPEAT_WITH:
+        source += f". For the same settings today, add `{REPEAT_WITH[name]}`"
+    return table + provenance(content["command"], content["config"]["seeds"], source)
 
 
 def measurement(name: str) -> str:

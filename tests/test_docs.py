@@ -5,15 +5,17 @@ import re
 import runpy
 import shlex
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import transformers
 from avalanche.benchmarks.datasets.dataset_utils import AVALANCHE_CONFIG
 
+from avalanche_ext import arguments as method_arguments
 from avalanche_ext.experiments import cli
 from avalanche_ext.experiments.planning import plan_runs
-from avalanche_ext.experiments.settings import Job
+from avalanche_ext.experiments.settings import Job, Run, Training
 from avalanche_ext.inspection import layers
 from benchmarks import write_docs
 from tests.test_loading_batches import write_idx
@@ -87,6 +89,27 @@ def test_the_quick_protocol_holds_the_tuned_settings(path):
         (planned,) = plan_runs(Job(benchmark=run["benchmark"], scenario=scenario, strategies=[run["strategy"]]))
         for key in ("optimizer", "lr", "momentum", "options"):
             assert getattr(planned, key) == run["settings"][key]
+
+
+def in_effect(run):
+    arguments = getattr(method_arguments, f"{run.strategy.upper().replace('+', 'Plus')}Arguments", None)
+    defaults = {field.name: field.default for field in fields(arguments)} if arguments else {}
+    stream = {"released": False} | run.benchmark_args
+    unused = set() if run.optimizer == "sgd" else {"momentum"}
+    return run.model_dump(include=set(Training.model_fields) - unused) | defaults | run.options | stream
+
+
+@pytest.mark.parametrize("path", sorted(write_docs.RESULTS.glob("*/results.json")), ids=lambda path: path.parent.name)
+def test_a_result_s_command_still_gives_its_settings(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("data").mkdir()
+    content = json.loads(path.read_text())
+    command = f"{content['command']} {write_docs.REPEAT_WITH.get(path.parent.name, '')}"
+    job = cli.read_job(cli._parser().parse_args(shlex.split(command)[1:]))
+    best = json.loads(path.with_name("tuning.json").read_text())["best"] if job.tune else {}
+    planned = {(run.label, run.seed): in_effect(run) for run in plan_runs(job, best)}
+    recorded = [Run(**run["settings"]) for run in content["runs"]]
+    assert planned == {(run.label, run.seed): in_effect(run) for run in recorded}, "Add to write_docs.REPEAT_WITH."
 
 
 def run_example(name, arguments, monkeypatch, capsys):
