@@ -59,14 +59,23 @@ def test_the_layer_wise_choice_reaches_the_weights(monkeypatch):
     assert not same_predictions(by_layer, by_task, [2])
 
 
-def test_eq_9_turns_a_weight_towards_the_chosen_tasks_subspace():
+def test_eq_9_turns_a_weight_towards_a_similar_tasks_subspace():
     def share_in_chosen(weight):
-        tasks = in_blocks(0, 1, 1)
+        first, second = in_blocks(0, 1)
+        x, y = data_of(second)
+        tasks = [first, second, *stream(dataset(x, (y + 1) % 3, 2))]
         strategy = trained(STIL, tasks, plain_model(), energy=1.0, top_k=1, similarity_loss=weight)
+        assert strategy.similar_tasks(2) == {"body.0": [1]}
         rows = first_weight(strategy, 2)
         return float((rows[:, 4:8].norm(dim=1) / rows[:, :8].norm(dim=1)).mean())
 
     assert share_in_chosen(30) > share_in_chosen(0) + 0.02
+
+
+def test_eq_9_is_not_used_where_no_task_is_similar():
+    strong, off = (trained(STIL, in_blocks(0, 1, 1), plain_model(), similarity_loss=weight) for weight in (30, 0))
+    assert strong.similar_tasks(2) == {"body.0": []}
+    assert same_predictions(strong, off, [2])
 
 
 def test_the_printed_rule_decides_which_task_is_inherited_from(monkeypatch):

@@ -27,12 +27,15 @@ class SimilarityLoss(Part):
     def begin(self, task: CurrentTask) -> None:
         found, bases = self.detector, self.steps.bases
         for name in self.steps.projected:
+            # Algorithm 3 trains on the plain loss where no task is similar (lines 8 to 11).
+            if not (similar := found.similar.get(owner(name))):
+                continue
             basis = bases.basis(name)
             if found.chosen:
-                others = [other for other in found.chosen.get(owner(name), ()) if other != task.label]
+                others = [other for other in found.chosen[owner(name)] if other in similar]
                 parts = [basis @ (basis.mT @ bases.subspace(name, other)) for other in others]
             else:
-                parts = [bases.added_by(name, other) for other in sorted(found.similar.get(owner(name), ()))]
+                parts = [bases.added_by(name, other) for other in sorted(similar)]
             if parts := [part for part in parts if part.numel()]:
                 self._terms[name] = (basis, parts)
 
