@@ -179,6 +179,12 @@ class OSNArguments(Sharpness, WSNArguments):
         "them move freely.",
     )
     basis_samples: int = argument(1000, COUNT, _BASIS_SAMPLES)
+    kept_directions: int = argument(
+        16,
+        INDEX,
+        "Our addition: at each layer, a finished task keeps its outputs along this many of its strongest input "
+        "directions, where later tasks then cannot change it. 0 is the paper as printed.",
+    )
 
 
 @dataclass(kw_only=True, eq=False)

@@ -7,7 +7,7 @@ from torch import nn
 
 from avalanche_ext import GPM, ONE, OSN, STIL, WSN, OSNPlus, STILPlus
 from avalanche_ext.errors import InputError
-from avalanche_ext.parts import Part, rounded_changes
+from avalanche_ext.parts import FlatMinima, Part, rounded_changes
 from avalanche_ext.parts.bases import Bases
 from avalanche_ext.store import cache
 from avalanche_ext.streams import permuted_digits
@@ -113,14 +113,21 @@ def test_sharpness_step_by_hand():
         model = nn.Linear(1, 1, bias=False)
         nn.init.constant_(model.weight, 2)
         data = stream(dataset(torch.ones(2, 1), torch.zeros(2, 1), 0, targets=False))
-        options = {"criterion": nn.MSELoss(), "rho": 0.5, "mixup_weight": 0, "train_epochs": 1, "plugins": plugins}
-        trained(OSN, data, model, optimizer=lambda p: torch.optim.SGD(p, 0.1), **options)
+        options = {"criterion": nn.MSELoss(), "train_epochs": 1, "plugins": plugins}
+        options["extra_parts"] = [FlatMinima(rho=0.5, mixup_weight=0)]
+        trained(ONE, data, model, optimizer=lambda p: torch.optim.SGD(p, 0.1), **options)
         assert model.weight.item() == pytest.approx(2 - 0.1 * gradient)
 
 
 @pytest.mark.parametrize("options", [{}, {"rho": 0}, {"mixup_weight": 0}])
 def test_running_statistics_see_each_batch_once(options):
-    assert trained(OSN, blob_stream([0]), **options).model.body[1].num_batches_tracked == 12
+    assert trained(OSN, blob_stream([0, 1]), **options).model.body[1].num_batches_tracked == 24
+
+
+@pytest.mark.parametrize(("kind", "is_plain"), [(OSN, True), (OSNPlus, False)])
+def test_osn_trains_its_first_task_without_eq_8_and_9(kind, is_plain):
+    default, plain = (trained(kind, blob_stream([0]), **options) for options in ({}, {"rho": 0, "mixup_weight": 0}))
+    assert same_predictions(default, plain, [0]) == is_plain
 
 
 def test_mixed_samples_in_the_same_pass_train_as_in_a_pass_of_their_own():
@@ -129,8 +136,8 @@ def test_mixed_samples_in_the_same_pass_train_as_in_a_pass_of_their_own():
         model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 3))
         if with_statistics:
             model.register_buffer("unused", torch.zeros(1))
-        strategy = trained(OSN, blob_stream([0]), model, optimizer=OPTIMIZERS["sgd"], mixup_weight=1)
-        return strategy.predict(torch.ones(1, 12), 0)
+        strategy = trained(OSN, blob_stream([0, 1]), model, optimizer=OPTIMIZERS["sgd"], mixup_weight=1)
+        return strategy.predict(torch.ones(1, 12), 1)
 
     torch.testing.assert_close(logits(False), logits(True))
 
@@ -147,7 +154,7 @@ def test_osns_null_space_reduces_drift():
     first, second = blob_stream((0, 1), noise=0.1)
     x, drifts = data_of(first)[0], []
     for energy in (0.99, None):
-        strategy = trained(OSN, [first], density=1.0, shared_fraction=1.0, energy=energy)
+        strategy = trained(OSN, [first], density=1.0, shared_fraction=1.0, energy=energy, kept_directions=0)
         before = strategy.predict(x, 0)
         strategy.train(second)
         drifts.append((strategy.predict(x, 0) - before).abs().mean())

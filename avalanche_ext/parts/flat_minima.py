@@ -45,6 +45,7 @@ class FlatMinima(Sharpness, Part):
     """
 
     subnetworks: Subnetworks | None = None  # whose masks the ascent keeps to
+    on_first_task: bool = True
 
     def release(self) -> None:
         self._mixed: MixedBatch | None = None
@@ -53,10 +54,11 @@ class FlatMinima(Sharpness, Part):
         self._statistics: Values = {}
 
     def begin(self, task: CurrentTask) -> None:
-        self._one_pass = bool(self.mixup_weight) and _rows_can_share_a_pass(task)
+        self._is_on = self.on_first_task or any(other != task.label for other in task.earlier)
+        self._one_pass = self._is_on and bool(self.mixup_weight) and _rows_can_share_a_pass(task)
 
     def before_step(self, task: CurrentTask) -> None:
-        if task.step % self.ascent_every or (batch := task.batch) is None:
+        if not self._is_on or task.step % self.ascent_every or (batch := task.batch) is None:
             return
         if self.mixup_weight and any(x.is_floating_point() for x in tensors_in(batch[0])):
             require(not task.caller.has_own_loss, "mixup_weight", self.mixup_weight, "0 where there is no criterion")

@@ -9,6 +9,7 @@ from avalanche_ext.inspection.roles import Role
 from avalanche_ext.parts.old_inputs import OldInputs
 from avalanche_ext.parts.part import Part, RoomWarning
 from avalanche_ext.parts.task import CurrentTask
+from avalanche_ext.store.encodings import Anchored
 from avalanche_ext.store.tasks import Store
 
 REMASK_EVERY = 8
@@ -32,6 +33,10 @@ class Subnetworks(Part):
         """The dense weight, the first mask, and the weights that other tasks use."""
         raise NotImplementedError
 
+    def offset(self, task: CurrentTask, name: str) -> Tensor | None:
+        """What the task adds to its masked weight while it trains."""
+        return None
+
     def release(self) -> None:
         self.weights: dict[str, MaskedWeight] = {}
         self.masks: Values = {}  # once they are final
@@ -43,6 +48,8 @@ class Subnetworks(Part):
         for name in task.names(*self.roles):
             dense, start, used[name] = self.start(task, name)
             base = task.initial[name] if task.plan["pretrained"] else None
+            if (offset := self.offset(task, name)) is not None:
+                dense, base = dense + offset, offset if base is None else base + offset
             self.weights[name] = MaskedWeight(task.tensors.parameters[name], dense, base, self.density, start)
         importance = self._importance(task) if 0 < self.shared_fraction < 1 and task.earlier else {}
         for name, weight in self.weights.items():
@@ -145,17 +152,29 @@ class Subnetworks(Part):
 class SharedSubnetworks(Subnetworks):
     """WSN and OSN: all tasks read one set of weights."""
 
+    keeps_directions = False  # for a checkpoint from before there were any
+
     def __init__(
-        self, density: float, score_lr: float, shared_fraction: float = 0, old_inputs: OldInputs | None = None
+        self,
+        density: float,
+        score_lr: float,
+        shared_fraction: float = 0,
+        old_inputs: OldInputs | None = None,
+        keeps_directions: bool = False,
     ) -> None:
         super().__init__(density, score_lr, shared_fraction, old_inputs)
-        self.moves_finished_tasks = shared_fraction > 0
+        self.moves_finished_tasks, self.keeps_directions = shared_fraction > 0, keeps_directions
         self._room = RoomWarning("They can only reuse old weights there. Lower `density`, or widen the model.")
 
     def start(self, task: CurrentTask, name: str) -> tuple[Tensor, Tensor | None, Tensor]:
         # The shared weights were trained to work under the last task's mask, and under no random one.
         source = [task.label] if task.returning else task.earlier[-1:]
         return task.shared(name), task.mask(source[0], name) if source else None, task.used(name)
+
+    def offset(self, task: CurrentTask, name: str) -> Tensor | None:
+        """A returning task goes on with the correction that its kept directions gave it."""
+        stored = task.store.tasks[task.label].get(name) if task.returning and self.keeps_directions else None
+        return task.store.value(stored) - task.store.value(stored.weight) if isinstance(stored, Anchored) else None
 
     def begin(self, task: CurrentTask) -> None:
         super().begin(task)
@@ -164,7 +183,10 @@ class SharedSubnetworks(Subnetworks):
     def encode(self, task: CurrentTask) -> None:
         super().encode(task)
         for name, weight in self.weights.items():
-            task.keep_shared(name, weight.dense.clone())
+            dense, shared = weight.dense.clone(), task.shared(name)
+            if (offset := self.offset(task, name)) is not None:
+                dense = shared + (dense - (shared + offset))  # In this order, a weight that has not moved stays exact.
+            task.keep_shared(name, dense)
 
     def fullness(self, store: Store) -> dict[str, float]:
         return {name: float(store.masks.union(name).float().mean()) for name in store.masks.shapes}

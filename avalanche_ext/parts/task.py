@@ -13,7 +13,7 @@ from avalanche_ext.inspection.roles import Plan, Role
 from avalanche_ext.inspection.tensors import copy_of, owner
 from avalanche_ext.parts.trial import Trial
 from avalanche_ext.serving.finished import FinishedTasks
-from avalanche_ext.store.encodings import Encoding, Exact, Masked, Rounded, Shared, Sum, unmasked
+from avalanche_ext.store.encodings import Anchor, Anchored, Encoding, Exact, Masked, Rounded, Shared, Sum, unmasked
 from avalanche_ext.store.tasks import Encodings, Store
 from avalanche_ext.training.caller import Caller
 from avalanche_ext.training.host import Batch
@@ -40,6 +40,7 @@ class CurrentTask:
         self._encodings: Encodings = {}
         self._shared, self._masks = dict(self.store.shared), self.store.masks
         self._masked: dict[str, Exact | None] = {}
+        self._anchors: dict[str, Anchor] = {}
 
     # The model
 
@@ -175,8 +176,12 @@ class CurrentTask:
         self._masked = {name: Exact(self.initial[name]) if fall_back else None for name in masks}
         return self._masks.nbytes() - self.store.masks.nbytes()
 
+    def keep_anchor(self, name: str, anchor: Anchor) -> None:
+        """Whatever later tasks do to this tensor, the task reads the same outputs along the anchor's directions."""
+        self._anchors[name] = anchor
+
     def revise(self, task: int, encodings: Encodings) -> None:
-        """After storing: replace some of an earlier task's tensors."""
+        """Replace some of an earlier task's tensors."""
         fingerprints = {other: kept for other, kept in self.finished.fingerprints.items() if other != task}
         self.finished = replace(self.finished, store=self.store.revised(task, encodings), fingerprints=fingerprints)
 
@@ -185,6 +190,7 @@ class CurrentTask:
         tensors = self.caller.runner.heads.tensors(self.label)  # A forward pass may have registered a buffer.
         encodings = {name: self._encodings.get(name) or self._exact(name, tensors[name]) for name in tensors}
         encodings |= {name: Masked(encodings[name], base, self.label, name) for name, base in self._masked.items()}
+        encodings |= {name: Anchored(encodings[name], *anchor) for name, anchor in self._anchors.items()}
         return self.store.with_task(self.label, encodings, dict(self._shared), self._masks)
 
     def _exact(self, name: str, value: Tensor) -> Exact:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from avalanche_ext.arguments import OSNArguments, OSNPlusArguments, Sharpness, WSNArguments, names
 from avalanche_ext.errors import InputError
 from avalanche_ext.parts.flat_minima import FlatMinima
+from avalanche_ext.parts.kept_directions import KeptDirections
 from avalanche_ext.parts.old_inputs import OldInputs
 from avalanche_ext.parts.part import Part
 from avalanche_ext.parts.rounded_changes import RoundedChanges
@@ -36,8 +37,13 @@ class OSNPlugin(WSNPlugin, OSNArguments):
 
     def parts(self) -> list[Part]:
         inputs = OldInputs(self.energy, self.basis_samples) if self.energy and self.shared_fraction else None
-        subnetworks = SharedSubnetworks(self.density, self.score_lr, self.shared_fraction, inputs)
-        return [*([inputs] if inputs else []), subnetworks, *_flat_minima(self, subnetworks)]
+        keeps_directions = self.kept_directions > 0 and self.shared_fraction > 0
+        subnetworks = SharedSubnetworks(self.density, self.score_lr, self.shared_fraction, inputs, keeps_directions)
+        # Algorithm 1 trains the first task without Eq. 8 and 9 (line 5).
+        parts = [*([inputs] if inputs else []), subnetworks, *_flat_minima(self, subnetworks, on_first_task=False)]
+        if keeps_directions:
+            parts.append(KeptDirections(self.kept_directions, self.basis_samples, inputs))
+        return parts
 
 
 @dataclass(kw_only=True, eq=False)
@@ -52,7 +58,8 @@ class OSNPlusPlugin(MethodPlugin, OSNPlusArguments):
         return [start, subnetworks, *_flat_minima(self, subnetworks), RoundedChanges(self.task_bytes, subnetworks)]
 
 
-def _flat_minima(given: Sharpness, subnetworks: Subnetworks) -> list[Part]:
+def _flat_minima(given: Sharpness, subnetworks: Subnetworks, on_first_task: bool = True) -> list[Part]:
     if not given.rho and not given.mixup_weight:
         return []
-    return [FlatMinima(subnetworks=subnetworks, **{name: getattr(given, name) for name in names(Sharpness)})]
+    settings = {name: getattr(given, name) for name in names(Sharpness)}
+    return [FlatMinima(subnetworks=subnetworks, on_first_task=on_first_task, **settings)]

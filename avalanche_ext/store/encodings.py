@@ -1,12 +1,13 @@
 """The ways in which a task's tensor is stored. They nest, and none is ever changed once made."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from avalanche_ext.core import codec, rounding
+from avalanche_ext.core.directions import correction, outputs_along
 from avalanche_ext.core.masks import through_mask
 from avalanche_ext.core.tree import Values
 from avalanche_ext.store.masks import Masks
@@ -116,8 +117,36 @@ class Masked(Encoding):
         return through_mask(source.value(self.dense), mask, None if self.base is None else self.base.value)
 
 
+class Anchor(NamedTuple):
+    """The fields of `Anchored` after its weight."""
+
+    directions: Tensor
+    outputs: Tensor
+    transposed: bool
+
+
+def anchor(weight: Tensor, directions: Tensor, transposed: bool) -> Anchor:
+    return Anchor(directions, outputs_along(weight.T if transposed else weight, directions), transposed)
+
+
+@dataclass(frozen=True, eq=False)
+class Anchored(Encoding):
+    """`weight`, corrected so that it gives `outputs` along the input `directions` wherever later tasks move it."""
+
+    weight: Encoding
+    directions: Tensor
+    outputs: Tensor
+    transposed: bool  # whether the weight has a column per output
+
+    def rebuild(self, source: Source) -> Tensor:
+        weight = self.weight.rebuild(source)  # Nothing else reads it, so it stays out of the cache.
+        change = correction(weight.T if self.transposed else weight, self.directions, self.outputs)
+        return weight + (change.T if self.transposed else change)
+
+
 def unmasked(encoding: Encoding) -> Encoding:
+    encoding = encoding.weight if isinstance(encoding, Anchored) else encoding
     return encoding.dense if isinstance(encoding, Masked) else encoding
 
 
-KINDS: dict[str, type[Encoding]] = {kind.__name__: kind for kind in (Exact, Shared, Rounded, Sum, Masked)}
+KINDS: dict[str, type[Encoding]] = {kind.__name__: kind for kind in (Exact, Shared, Rounded, Sum, Masked, Anchored)}
