@@ -1,8 +1,12 @@
+import json
 import os
+import shlex
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from avalanche_ext.experiments import cli
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
@@ -20,3 +24,17 @@ def seeded():
 @pytest.fixture(autouse=True, scope="session")
 def wandb_writes_outside_the_checkout(tmp_path_factory):
     os.environ["WANDB_DIR"] = str(tmp_path_factory.mktemp("wandb"))
+
+
+@pytest.fixture
+def compare(tmp_path, monkeypatch):
+    """Runs a two-task, one-epoch job without figures, and returns its exit status and runs."""
+    monkeypatch.setattr("avalanche_ext.experiments.figures.FIGURES", {})
+
+    def run(arguments, out="out"):
+        short = ["--tasks", "2", "--epochs", "1", "--jobs", "1"]
+        status = cli.main(["compare", *short, *shlex.split(arguments), "--out", str(tmp_path / out)])
+        path = tmp_path / out / "results.json"
+        return status, json.loads(path.read_text())["runs"] if path.exists() else None
+
+    return run

@@ -5,7 +5,6 @@ import inspect
 import json
 import os
 import pkgutil
-import shlex
 import shutil
 import subprocess
 import sys
@@ -19,38 +18,11 @@ from filelock import FileLock
 
 from avalanche_ext.experiments import catalog, executors, figures, provenance, runner
 from avalanche_ext.experiments.building import build_stream
-from avalanche_ext.experiments.cli import main
 from avalanche_ext.experiments.planning import plan_runs, protocol_file
 from avalanche_ext.experiments.settings import Job, Training
 from tests.wandb_runs import read_runs
 
 ROOT = Path(__file__).parents[1]
-
-
-@pytest.fixture
-def compare(tmp_path, monkeypatch):
-    """Runs a two-task, one-epoch job without figures, and returns its exit status and runs."""
-    monkeypatch.setattr(figures, "FIGURES", {})
-
-    def run(arguments, out="out"):
-        status = main(
-            [
-                "compare",
-                "--tasks",
-                "2",
-                "--epochs",
-                "1",
-                "--jobs",
-                "1",
-                *shlex.split(arguments),
-                "--out",
-                str(tmp_path / out),
-            ]
-        )
-        path = tmp_path / out / "results.json"
-        return status, json.loads(path.read_text())["runs"] if path.exists() else None
-
-    return run
 
 
 def matrices(runs):

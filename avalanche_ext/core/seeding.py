@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,16 +31,28 @@ def seed_globals(device: torch.device, *keys: object) -> None:
         torch.mps.manual_seed(seed)
 
 
+def random_state(device: torch.device) -> tuple[Any, ...]:
+    """Of all the generators that `seed_globals` seeds."""
+    on_device = torch.get_device_module(device).get_rng_state(device) if device.type in ("cuda", "mps") else None
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_device
+
+
+def set_random_state(device: torch.device, state: tuple[Any, ...]) -> None:
+    of_python, of_numpy, of_torch, on_device = state
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    torch.set_rng_state(of_torch)
+    if on_device is not None:
+        torch.get_device_module(device).set_rng_state(on_device, device)
+
+
 @contextmanager
 def private_randomness(device: torch.device, *keys: object) -> Iterator[None]:
     """Put the global generators back afterwards. With `keys`, seed them first."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [device] if device.type in ("cuda", "mps") else []
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-        try:
-            if keys:
-                seed_globals(device, *keys)
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    state = random_state(device)
+    try:
+        if keys:
+            seed_globals(device, *keys)
+        yield
+    finally:
+        set_random_state(device, state)

@@ -4,6 +4,7 @@ Groups of lower rank are padded with zero columns.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -147,8 +148,18 @@ def _multiplier(matrix: Tensor) -> Callable[[Tensor], Tensor]:
     if not (matrix.is_cpu and MIN_PACKED <= matrix.numel() <= MAX_PACKED and can_pack):
         plain = matrix[0].contiguous() if matrix.numel() < MIN_PACKED else matrix[0]
         return lambda rows: rows @ plain
-    packed = torch.ops.mkldnn._reorder_linear_weight(matrix[0].T.contiguous(), 64)
-    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.contiguous(), packed, None, "none", [], "")
+    return _PackedMultiplier(matrix[0].T.contiguous())
+
+
+class _PackedMultiplier:
+    def __init__(self, weight: Tensor) -> None:
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PackedMultiplier, (self._packed.to_dense(),)  # A packed tensor cannot be pickled.
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), self._packed, None, "none", [], "")
 
 
 def _remove(rows: Tensor, basis: Tensor) -> Tensor:

@@ -9,8 +9,10 @@ from avalanche import models, training
 from avalanche.models import MultiTaskModule
 from avalanche.models.packnet import PackNetModel, PackNetPlugin
 from avalanche.training.plugins import AGEMPlugin, GEMPlugin, LwFPlugin, SynapticIntelligencePlugin
+from avalanche.training.supervised.der import cycle
 from scipy.optimize import nnls
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from avalanche_ext.core.devices import precise
 from avalanche_ext.errors import DivergedError, InputError, require
@@ -46,11 +48,22 @@ class GEM(Loop, training.GEM):
 
 
 class AGEM(Loop, training.AGEM):
+    """Avalanche draws from the memory through a generator, which cannot be saved. Ours lasts for one epoch."""
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        self._memory.buffer_dliter = iter(self._memory.buffer_dataloader) if self._memory.buffers else None
+        super().training_epoch(**kwargs)
+        self._memory.buffer_dliter = None
+
     def _after_training_exp(self, **kwargs: Any) -> None:
-        for plugin in self.plugins:
-            if isinstance(plugin, AGEMPlugin):  # Avalanche fails once there are more tasks than samples in a batch.
-                plugin.sample_size = max(plugin.sample_size, len(plugin.buffers) + 1)
+        # Avalanche fails once there are more tasks than samples in a batch.
+        self._memory.sample_size = max(self._memory.sample_size, len(self._memory.buffers) + 1)
         super()._after_training_exp(**kwargs)
+        self._memory.buffer_dliter = None
+
+    @property
+    def _memory(self) -> Any:
+        return next(plugin for plugin in self.plugins if isinstance(plugin, AGEMPlugin))
 
 
 class Replay(Loop, training.Replay):
@@ -79,6 +92,13 @@ class MAS(Loop, training.MAS):
 
 
 class DER(Loop, training.DER):
+    def training_epoch(self, **kwargs: Any) -> None:
+        """Avalanche draws from the buffer through a generator, which cannot be saved. Ours lasts for one epoch."""
+        if len(buffer := self.storage_policy.buffer) >= self.batch_size_mem:
+            self.replay_loader = cycle(DataLoader(buffer, self.batch_size_mem, shuffle=True, drop_last=True))
+        super().training_epoch(**kwargs)
+        self.replay_loader = None
+
     def _before_forward(self, **kwargs: Any) -> None:
         training.DER._before_forward(self, **kwargs)  # It adds the buffer's rows here, not in a plugin.
 

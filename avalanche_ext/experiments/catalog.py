@@ -1,5 +1,6 @@
 """The names that the command line knows. Imports nothing heavy, so that a wrong name is answered at once."""
 
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from avalanche_ext import arguments
@@ -79,6 +80,13 @@ MODELS = {
 
 PROTOCOLS = ["quick", "paper", "stil-paper", "osn-paper"]
 FOLLOW_STIL = ("stil", "stil+", "gpm")
+
+
+def default_options(strategy: str) -> dict[str, Any]:
+    """Of one of our own methods. Any other strategy's are not known without importing it."""
+    name = STRATEGIES[strategy].path if strategy in STRATEGIES else ""
+    declared = getattr(arguments, f"{name.removeprefix('avalanche_ext.')}Arguments", None)
+    return {field.name: field.default for field in fields(declared)} if declared else {}
 
 
 def title(strategy: str) -> str:

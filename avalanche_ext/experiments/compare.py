@@ -1,6 +1,7 @@
 """The main job: check, tune, run, and write the results."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -67,19 +68,28 @@ def _tune(job: Job, runs: list[Run], checksum: str, command: str) -> dict[str, d
                 tried.append(
                     (chosen[run.label], run.model_copy(update={"split": "validation", "first_tasks": job.tune_tasks}))
                 )
-    records = _run_all(job, [run for _, run in tried], checksum, None)
+    path = job.folder / "tuning.json"
+    try:
+        earlier = results.read_results(path)
+    except InputError:  # There is none, or it is damaged. `write_results` keeps a copy of a damaged one.
+        earlier = []
+    records = _run_all(job, [run for _, run in tried], checksum, None, earlier)
     best: dict[str, dict[str, Any]] = {}
     for (trial, run), record in sorted(zip(tried, records, strict=True), key=lambda pair: -(pair[1]["acc"] or 0)):
         if results.is_finished(record):
             best.setdefault(run.label, trial)
-    results.write_results(job.folder / "tuning.json", records, command, best=best)
+    results.write_results(path, records, command, best=best)
     return best
 
 
-def _run_all(job: Job, runs: list[Run], checksum: str, project: str | None) -> list[Record]:
+def _run_all(
+    job: Job, runs: list[Run], checksum: str, project: str | None, earlier: Sequence[Record] = ()
+) -> list[Record]:
+    """A run that is finished in the job's folder, or among the `earlier` records, is not repeated."""
     runs = [run.model_copy(update={"data_checksum": checksum}) for run in runs]
     unique, folder = {run.key: run for run in runs}, job.folder.resolve()
-    stored = {key: finished_record(run, folder) for key, run in unique.items()}
+    known = {record.get("key"): record for record in earlier if results.is_finished(record)}
+    stored = {key: finished_record(run, folder) or known.get(key) for key, run in unique.items()}
     done = {k: r for k, r in stored.items() if r is not None and project in (None, r.get("wandb_project"))}
     if done:
         _say(f"{len(done)} of {len(unique)} runs are finished already.")

@@ -15,7 +15,7 @@ def report(sources: Sequence[Path], out: Path, reference: str | None) -> None:
     groups = tables.group_runs(records)
     names = [group.strategy for group in groups]
     if not names:
-        raise InputError("These files hold no runs. Give a folder that `compare` wrote.")
+        raise InputError("These files hold no run that has ended. Give a folder that `compare` wrote.")
     reference = reference or ("one" if "one" in names else names[0])
     if reference not in names:
         raise unknown("reference", reference, set(names))

@@ -10,7 +10,7 @@ from typing import Any
 from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import scores
 from avalanche_ext.experiments.config_files import decode
-from avalanche_ext.experiments.settings import Run
+from avalanche_ext.experiments.settings import VERSION, Run
 from avalanche_ext.files import write_text
 
 FORMAT = 1
@@ -24,11 +24,21 @@ Record = dict[str, Any]
 
 def _blank(run: Run) -> Record:
     named = {"strategy": run.label, "benchmark": run.benchmark, "seed": run.seed, "settings": run.settings()}
+    named |= {"arguments": run.arguments, "version": VERSION, "key": run.key}
     return {**named, "status": "finished", "accuracy_matrix": None, **dict.fromkeys(FIGURES)}
 
 
 def failed_record(run: Run, error: str) -> Record:
     return {**_blank(run), "status": "failed", "error": error}
+
+
+def unfinished_record(run: Run, initial: scores.Row, matrix: Sequence[scores.Row], measures: Record) -> Record:
+    """The rows so far. It has no figures, since they would pass for those of the whole stream."""
+    return {**_blank(run), "status": "unfinished", "accuracy_matrix": matrix, "initial_accuracy": initial, **measures}
+
+
+def write_unfinished(path: Path, record: Record) -> None:
+    write_text(path, json.dumps({"format": FORMAT, "runs": [record]}) + "\n")
 
 
 def new_record(run: Run, initial: scores.Row, matrix: Sequence[scores.Row], seconds: float, measures: Record) -> Record:
@@ -89,6 +99,7 @@ def _is_covered(path: Path, records: Sequence[Record]) -> bool:
 
 
 def read_results(path: Path) -> list[Record]:
+    """The finished and the failed runs. One that is still going, or was stopped, is left out."""
     path = path / "results.json" if path.is_dir() else path
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -98,7 +109,7 @@ def read_results(path: Path) -> list[Record]:
             raise InputError(f"{path} has the newer format {content['format']}. Upgrade avalanche-ext.")
         for record in content["runs"]:
             _check(record)
-        return list(content["runs"])
+        return [record for record in content["runs"] if record.get("status") != "unfinished"]
     except InputError:
         raise
     except OSError as error:

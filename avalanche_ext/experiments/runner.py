@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from avalanche.checkpointing import maybe_load_checkpoint, save_checkpoint
 from filelock import FileLock
 from tqdm import tqdm
 
-from avalanche_ext.compat.pickling import pickle_by_name
 from avalanche_ext.core.seeding import seed_globals
 from avalanche_ext.errors import DivergedError, InputError, NoRoomWarning
 from avalanche_ext.evaluation import ContinualMetrics
 from avalanche_ext.experiments import tracking
 from avalanche_ext.experiments.building import Stream, all_at_once, build_strategy, build_stream, with_automatic_choices
+from avalanche_ext.experiments.epoch_checkpoints import EpochCheckpoints
 from avalanche_ext.experiments.measures import measures
+from avalanche_ext.experiments.pickles import load_pickle, save_pickle
 from avalanche_ext.experiments.provenance import commit, hardware
-from avalanche_ext.experiments.results import Record, failed_record, new_record
+from avalanche_ext.experiments.results import Record, failed_record, new_record, unfinished_record, write_unfinished
 from avalanche_ext.experiments.settings import Run
-from avalanche_ext.files import replacing, write_text
+from avalanche_ext.files import write_text
 from avalanche_ext.strategies.base import ContinualStrategy
 
 # A run younger than this is quicker to repeat than to keep saving.
@@ -35,6 +35,10 @@ def finished_record(run: Run, folder: Path) -> Record | None:
         return json.loads((folder / "runs" / f"{run.key}.json").read_text(encoding="utf-8"))
     except (FileNotFoundError, ValueError):
         return None
+
+
+def _unfinished_path(run: Run, folder: Path) -> Path:
+    return folder / f"unfinished-{run.key}.json"
 
 
 def execute(run: Run, folder: Path, separate: list[float] | None, project: str | None, progress: bool) -> Record:
@@ -49,21 +53,28 @@ def execute(run: Run, folder: Path, separate: list[float] | None, project: str |
         try:
             torch.set_num_threads(run.threads)
             torch.set_flush_denormal(True)  # Adam's averages for dead units decay into denormals, which are slow.
-            record = _Runner(run, path.with_suffix(""), separate, progress).finish(record, project, folder)
+            runner = _Runner(run, path.with_suffix(""), _unfinished_path(run, folder), separate, progress)
+            record = runner.finish(record, project, folder) | {"key": run.key}  # as planned, before automatic choices
         except (DivergedError, InputError) as error:
             return failed_record(run, str(error))
         except Exception as error:
             return failed_record(run, f"{type(error).__name__}: {error}")
         write_text(path, json.dumps(record))
         shutil.rmtree(path.with_suffix(""), ignore_errors=True)
+        _unfinished_path(run, folder).unlink(missing_ok=True)
         return record
 
 
 class _Runner:
-    def __init__(self, run: Run, checkpoints: Path, separate: list[float] | None, progress: bool) -> None:
+    def __init__(
+        self, run: Run, checkpoints: Path, unfinished: Path, separate: list[float] | None, progress: bool
+    ) -> None:
         self.stream: Stream = build_stream(run)
+        self.unfinished = unfinished
         self.run, self.checkpoints, self.progress = with_automatic_choices(run, self.stream), checkpoints, progress
         self.metrics = ContinualMetrics(self.stream.scored_name, separate)
+        experiences = [*self.stream.train, *self.stream.scored]
+        self.rebuilt = [self.metrics, *experiences, *(each.origin_stream for each in experiences)]  # in no pickle
         self.seconds = 0.0
         self.machines, self.commits = [hardware(run.device)], [commit()]
 
@@ -86,7 +97,7 @@ class _Runner:
         run, stream = self.run, self.stream
         strategy = build_strategy(run, stream, self.metrics)
         try:
-            done = self._resume(strategy)
+            strategy, done = self._resume(strategy)
         except Exception as error:
             warnings.warn(f"{name} starts again, since its checkpoint is damaged: {error}", stacklevel=2)
             shutil.rmtree(self.checkpoints, ignore_errors=True)
@@ -100,34 +111,61 @@ class _Runner:
             experiences[done:], name, len(experiences), False, initial=done, unit="task", disable=not self.progress
         )
         for experience in bar:
-            with tracking.watching(strategy, self.logger, stream.classes if experience is experiences[-1] else None):
-                self._learn(strategy, experience)
+            strategy, epochs = self._resume_task(strategy, experience, name)
+            classes = stream.classes if experience is experiences[-1] else None
+            with tracking.watching(strategy, self.logger, classes) as logging_plugins:
+                self._learn(strategy, experience, epochs, logging_plugins)
                 strategy.eval(stream.scored)
             if run.strategy == "joint":
                 self._recall([self._row(0), *[[None] * len(stream.train)] * (len(stream.train) - 1), self._row(1)])
             else:
                 self._log(len(self.metrics.trained))
+                initial, *matrix = self._rows()
+                write_unfinished(self.unfinished, unfinished_record(run, initial, matrix, self._provenance()))
                 if can_save and (time.perf_counter() - started > SAVE_AFTER_SECONDS or done):
                     try:
                         self._save(strategy)
                     except Exception as error:
                         can_save = False
                         warnings.warn(f"{name} runs without checkpoints, since one failed: {error}", stacklevel=2)
-        rows = [self._row(index) for index in range(len(self.metrics.rows))]
-        measured = measures(strategy, stream.scored) | {"hardware": "; ".join(self.machines)}
-        measured["commit"] = "; ".join(filter(None, self.commits)) or None
-        return new_record(run, rows[0], rows[1:], self.seconds, measured)
+            epochs.path.unlink(missing_ok=True)
+        initial, *matrix = self._rows()
+        return new_record(run, initial, matrix, self.seconds, measures(strategy, stream.scored) | self._provenance())
 
-    def _learn(self, strategy: Any, experience: Any) -> None:
+    def _provenance(self) -> Record:
+        return {"hardware": "; ".join(self.machines), "commit": "; ".join(filter(None, self.commits)) or None}
+
+    def _add_provenance(self, earlier: dict[str, Any]) -> None:
+        self.machines = list(dict.fromkeys([*earlier.get("machines", []), *self.machines]))
+        self.commits = list(dict.fromkeys([*earlier.get("commits", []), *self.commits]))
+
+    def _resume_task(self, strategy: Any, experience: Any, name: str) -> tuple[Any, EpochCheckpoints]:
+        """The strategy as it was last saved within this task, if it was, and what saves it from here on."""
+        rebuilt = [*self.rebuilt, experience, experience.origin_stream]  # That of `joint` is in no stream.
+        path = self.checkpoints / f"{len(self.metrics.trained)}.epoch"
+        epochs = EpochCheckpoints(path, rebuilt, {"machines": self.machines, "commits": self.commits})
+        if path.exists():
+            try:
+                strategy = epochs.load()
+            except Exception as error:
+                warnings.warn(f"{name} starts its task again, since its checkpoint is damaged: {error}", stacklevel=2)
+            self._add_provenance(epochs.notes)
+            epochs.notes = {"machines": self.machines, "commits": self.commits}
+        return strategy, epochs
+
+    def _learn(self, strategy: Any, experience: Any, epochs: EpochCheckpoints, logging_plugins: list[Any]) -> None:
         device = torch.device(self.run.device)
         seed_globals(device, self.run.seed, "task", len(self.metrics.trained))  # for strategies that do not seed
-        started = time.perf_counter()
         dtype = getattr(torch, self.run.precision)
         with torch.autocast(device.type, dtype, cache_enabled=False) if dtype != torch.float32 else nullcontext():
-            strategy.train(experience, reset_optimizer_state=True)
+            epochs.train(strategy, experience, logging_plugins, reset_optimizer_state=True)
         if not all(bool(parameter.isfinite().all()) for parameter in strategy.model.parameters()):
             raise DivergedError("Training diverged: a weight is not finite. Lower the learning rate.")
-        self.seconds += time.perf_counter() - started
+        self.seconds += epochs.seconds
+
+    def _rows(self) -> list[list[float | None]]:
+        """The accuracies before any training, and then after each task."""
+        return [self._row(index) for index in range(len(self.metrics.rows))]
 
     def _row(self, index: int) -> list[float | None]:
         return [self.metrics.rows[index].get(task) for task in range(len(self.stream.train))]
@@ -149,27 +187,22 @@ class _Runner:
         if isinstance(strategy, ContinualStrategy):
             strategy.save(state)
         else:
-            pickle_by_name(strategy.optimizer)
-            with replacing(state) as draft:
-                save_checkpoint(strategy, draft)
-        rows = [self._row(index) for index in range(done + 1)]
-        progress = {"rows": rows, "seconds": self.seconds, "machines": self.machines, "commits": self.commits}
+            save_pickle(strategy, state, self.rebuilt)
+        progress = {"rows": self._rows(), "seconds": self.seconds, "machines": self.machines, "commits": self.commits}
         write_text(self.checkpoints / "progress.json", json.dumps(progress))
         (self.checkpoints / f"{done - 1}.state").unlink(missing_ok=True)
 
-    def _resume(self, strategy: Any) -> int:
+    def _resume(self, strategy: Any) -> tuple[Any, int]:
+        """The strategy as it was last saved between two tasks, and how many it has learnt."""
         if not (self.checkpoints / "progress.json").exists():
-            return 0
+            return strategy, 0
         progress = json.loads((self.checkpoints / "progress.json").read_text(encoding="utf-8"))
         done = len(progress["rows"]) - 1
         if isinstance(strategy, ContinualStrategy):
             strategy.load(self.checkpoints / f"{done}.state")
         else:
-            with (self.checkpoints / f"{done}.state").open("rb") as file:
-                maybe_load_checkpoint(strategy, file)
-            strategy.evaluator.metrics = [self.metrics]
+            strategy = load_pickle(self.checkpoints / f"{done}.state", self.rebuilt)
         self._recall(progress["rows"], self.is_logged)
         self.seconds = progress["seconds"]
-        self.machines = list(dict.fromkeys([*progress.get("machines", []), *self.machines]))
-        self.commits = list(dict.fromkeys([*progress.get("commits", []), *self.commits]))
-        return done
+        self._add_provenance(progress)
+        return strategy, done

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,6 +23,7 @@ Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
 Seed = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
 MAX_TASKS = 1000
+VERSION = version("avalanche-ext")
 
 
 class Settings(BaseModel):
@@ -142,13 +144,20 @@ class Run(Shared, Training):
     def settings(self) -> dict[str, Any]:
         """The checksum stands for the data, wherever it lies."""
         unused = set() if self.schedule == "plateau" else {"plateau_epochs", "plateau_factor", "min_lr", "held_out"}
-        # Left out, so that a run stored before these settings existed keeps its key.
+        # Left out, so that a run still compares with results from before these settings existed.
         unused |= {key for key in ("statistics", "scenario") if getattr(self, key) == Run.model_fields[key].default}
         return self.model_dump(exclude={"data", *unused})
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        """The strategy's options, with the defaults of those that were not given."""
+        return catalog.default_options(self.strategy) | self.options
+
+    @property
     def key(self) -> str:
-        digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True, default=str).encode()).hexdigest()
+        """A stored run is reused only under the same key, so a changed default or a new version runs it again."""
+        deciding = [self.settings(), self.arguments, VERSION]
+        digest = hashlib.sha256(json.dumps(deciding, sort_keys=True, default=str).encode()).hexdigest()
         name = re.sub(r"[^A-Za-z0-9+-]", "_", self.strategy)[-40:]
         return f"{name}-seed{self.seed}-{digest[:16]}"
 

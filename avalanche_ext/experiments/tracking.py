@@ -71,15 +71,17 @@ class TrainingLoss(SupervisedPlugin):
 
 
 @contextmanager
-def watching(strategy: Any, logger: WandbLogger | None, confused_classes: int | None) -> Iterator[None]:
-    """Log the loss and, given a number of classes, Avalanche's confusion matrix. No checkpoint holds the plugins."""
+def watching(strategy: Any, logger: WandbLogger | None, confused_classes: int | None) -> Iterator[list[Any]]:
+    """Log the loss and, given a number of classes, Avalanche's confusion matrix. Yields the plugins that it adds,
+    which no checkpoint may hold.
+    """
     added: list[Any] = [TrainingLoss(logger)] if logger else []
     if logger and confused_classes and confused_classes <= MAX_CONFUSION_CLASSES:
         metrics = confusion_matrix_metrics(confused_classes, "true", stream=True)
         added.append(EvaluationPlugin(metrics, loggers=[logger], collect_all=False))
     strategy.plugins += added
     try:
-        yield
+        yield added
     finally:
         for plugin in added:
             strategy.plugins.remove(plugin)

@@ -1,5 +1,7 @@
 """A learnt mask per task (WSN), and OSN's partition of the weights into frozen, shared and free ones."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,6 +30,14 @@ class Subnetworks(Part):
     ) -> None:
         self.density, self.score_lr, self.shared_fraction = density, score_lr, shared_fraction
         self.old_inputs = old_inputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Unpickled weights count their versions afresh, which must not look like another plugin's write.
+        return vars(self) | {"_version": self._version - self._weights_version()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._version += self._weights_version()
 
     def start(self, task: CurrentTask, name: str) -> tuple[Tensor, Tensor | None, Tensor]:
         """The dense weight, the first mask, and the weights that other tasks use."""
