@@ -7,6 +7,7 @@ from torch import Tensor
 
 from avalanche_ext.core.masks import MaskedWeight, top_share
 from avalanche_ext.core.tree import Values
+from avalanche_ext.inspection.nests import row_count
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.parts.old_inputs import OldInputs
 from avalanche_ext.parts.part import Part, RoomWarning
@@ -80,19 +81,19 @@ class Subnetworks(Part):
         return self.shared_fraction > 0 and (self.old_inputs is None or name in self.old_inputs)
 
     def _importance(self, task: CurrentTask) -> dict[str, Tensor]:
-        """Eq. 3, |w| + |∂L/∂w|, averaged over a warm-up that moves nothing."""
+        """Eq. 3, |w| + |∂L/∂w|, with the gradient of the mean loss over a warm-up that moves nothing."""
         weights = {name: masked.weight for name, masked in self.weights.items() if masked.weight.requires_grad}
-        pulls = {name: torch.zeros_like(masked.dense) for name, masked in self.weights.items()}
-        buffers, batches = task.tensors.snapshot_buffers(), 0
+        gradients = {name: torch.zeros_like(masked.dense) for name, masked in self.weights.items()}
+        buffers, samples = task.tensors.snapshot_buffers(), 0
         for batch in task.data.batches(WARM_UP_SAMPLES, WARM_UP_BATCH, with_gradients=True) if weights else ():
             task.caller.loss(batch, task.caller.outputs(batch)).backward()
             for name, weight in weights.items():
                 if weight.grad is not None:
-                    pulls[name] += weight.grad.to_dense().abs()
+                    gradients[name].add_(weight.grad.to_dense(), alpha=row_count(batch))
             task.tensors.model.zero_grad()
-            batches += 1
+            samples += row_count(batch)
         task.tensors.assign(buffers)
-        return {name: masked.dense.abs() + pulls[name] / max(batches, 1) for name, masked in self.weights.items()}
+        return {name: w.dense.abs() + gradients[name].abs() / max(samples, 1) for name, w in self.weights.items()}
 
     def before_step(self, task: CurrentTask) -> None:
         self._follow_other_writers()

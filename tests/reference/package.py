@@ -1,0 +1,81 @@
+"""Run the package as the references run: without our shortcuts and additions, and with the same random draws.
+
+Only this file knows where the package keeps things. Each function yields what its reference yields.
+"""
+
+import random
+
+import torch
+from avalanche.core import SupervisedPlugin
+
+from avalanche_ext import OSN, STIL
+from avalanche_ext.core.masks import SCORE_RANGE
+from avalanche_ext.core.subspace import InputGram, new_basis
+from avalanche_ext.parts import subnetworks
+from avalanche_ext.parts.bases import Bases
+from avalanche_ext.parts.old_inputs import OldInputs
+from tests.helpers import build, dataset, part_of, store_of, stream
+
+
+def fixed_draws(like, **_):
+    return torch.rand(like.shape, generator=torch.Generator().manual_seed(like.numel()))
+
+
+def first_scores(density):
+    """The papers do not say how scores start. Ours are random, but ordered so that the last task's mask comes first."""
+
+    def scores(weight, last_mask):
+        draws = fixed_draws(weight)
+        if last_mask is not None:
+            draws = torch.where(last_mask == 1, 1 - density * draws, (1 - density) * draws)
+        return SCORE_RANGE * draws
+
+    return scores
+
+
+def osn(model, tasks, given, monkeypatch):
+    monkeypatch.setattr(subnetworks, "REMASK_EVERY", 1)
+    monkeypatch.setattr(subnetworks, "SETTLE_SHARE", 0)
+    monkeypatch.setattr(torch, "rand_like", fixed_draws)
+    monkeypatch.setattr(torch, "randperm", lambda count, **_: torch.arange(count).roll(1))
+    monkeypatch.setattr(random, "betavariate", lambda *_: given.gamma)
+    energy = 1 - (1 - given.epsilon) ** 2  # Eq. 12 compares norms, and `energy` compares their squares.
+    printed = {"kept_directions": 0, "ascent_every": 1, "mixup_weight": 1, "score_lr": given.score_lr}
+    printed |= {"density": given.c, "shared_fraction": given.k, "rho": given.rho, "energy": energy}
+    for strategy, task, names, found in _train(OSN, model, tasks, given, printed):
+        projections = []
+        for name in names:
+            gram = InputGram()
+            gram.add(part_of(strategy, OldInputs).state["inputs"][name])
+            (basis,) = new_basis(gram, energy)
+            projections.append(torch.eye(len(basis)) - basis @ basis.T)
+        masks = [store_of(strategy).masks.of(task, name).float() for name in names]
+        yield found | {"masks": masks, "projections": projections}
+
+
+class _Losses(SupervisedPlugin):
+    def before_training_exp(self, strategy, **kwargs):
+        self.losses = []
+
+    def after_backward(self, strategy, **kwargs):
+        self.losses.append(strategy.loss.item())
+
+
+def stil(model, tasks, given, monkeypatch):
+    printed = {"top_k": 0, "transfer_head": False, "similarity_rule": "printed", "plugins": [seen := _Losses()]}
+    printed |= {"energy": given.epsilon, "similarity_threshold": given.threshold}
+    for strategy, task, names, found in _train(STIL, model, tasks, given, printed):
+        bases = [part_of(strategy, Bases).basis(name)[0] for name in names]
+        similar = list(strategy.similar_tasks(task).values())
+        yield found | {"similar": similar, "losses": seen.losses, "bases": [basis @ basis.T for basis in bases]}
+
+
+def _train(kind, model, tasks, given, options):
+    options |= {"train_mb_size": given.batch_size, "train_epochs": given.epochs, "pretrained": False}
+    strategy = build(kind, model, lambda parameters: torch.optim.SGD(parameters, given.lr), **options)
+    *names, head_weight, head_bias = dict(model.named_parameters())
+    for task, experience in enumerate(stream(*(dataset(x, y, label) for label, (x, y) in enumerate(tasks)))):
+        strategy.train(experience, shuffle=False)
+        store = store_of(strategy)
+        head = [store.values(task)[name] for name in (head_weight, head_bias)]
+        yield strategy, task, names, {"weights": [store.shared[name] for name in names], "head": head}
