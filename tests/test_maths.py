@@ -259,5 +259,5 @@ def test_a_layer_that_steps_freely_is_back_in_the_null_space_every_sixteen_steps
 def test_the_ascent_can_be_taken_less_often(every, passes):
     model, seen = nn.Sequential(nn.Linear(12, 8), nn.Linear(8, 3)), []
     model[0].weight.register_hook(seen.append)
-    trained(OSN, blob_stream((0,)), model, train_epochs=1, ascent_every=every)
-    assert len(seen) == passes
+    trained(OSN, blob_stream((0, 1)), model, train_epochs=1, ascent_every=every, shared_fraction=1)
+    assert len(seen) == 4 + passes  # The first task takes plain steps.

@@ -110,7 +110,7 @@ def test_avalanches_own_checkpoints(kind, tmp_path):
     assert same_predictions(original, loaded, range(3))
 
 
-@pytest.mark.parametrize("folder", ["state-1", "state-2"])
+@pytest.mark.parametrize("folder", ["state-1", "state-2", "state-3"])
 @pytest.mark.parametrize("kind", ALL)
 def test_files_of_every_format_keep_their_logits_and_train_on(kind, folder):
     expected, strategy = load_file(FIXTURES / folder / "logits.safetensors"), build(kind)
@@ -160,9 +160,9 @@ def test_wrong_files_are_refused_by_name(saved, monkeypatch):
     torch.save({"a": 1}, saved.with_name("pickle"))
     assert_refused(saved.with_name("pickle"), r"not written by save\(\)")
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", 3)
+        patch.setattr(storage, "FORMAT", 99)
         trained(STILPlus, blob_stream([0])).save(saved)
-    assert_refused(saved, "newer format 3")
+    assert_refused(saved, "newer format 99")
 
 
 def _in_changes(field, value):
