@@ -1,21 +1,38 @@
 """STIL and OSN as Avalanche strategies, and two extensions of them that forget nothing."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from avalanche_ext.compat.old_checkpoints import RemovedModules
+
 if TYPE_CHECKING:
+    from avalanche_ext.hosts.strategy import ContinualStrategy
     from avalanche_ext.inspection.layers import register_layer
+    from avalanche_ext.methods.gpm import GPM
+    from avalanche_ext.methods.one import ONE
+    from avalanche_ext.methods.osn.osn import OSN
+    from avalanche_ext.methods.plus.plus import OSNPlus, STILPlus
+    from avalanche_ext.methods.stil.stil import STIL
+    from avalanche_ext.methods.wsn import WSN
     from avalanche_ext.serving.module import load
-    from avalanche_ext.strategies.base import ContinualStrategy
-    from avalanche_ext.strategies.methods import GPM, ONE, OSN, STIL, WSN, OSNPlus, STILPlus
 
 __all__ = ["GPM", "ONE", "OSN", "STIL", "WSN", "ContinualStrategy", "OSNPlus", "STILPlus", "load", "register_layer"]
 
-_HOMES = dict.fromkeys(__all__, "strategies.methods") | {
-    "ContinualStrategy": "strategies.base",
+_HOMES = {
+    "STIL": "methods.stil.stil",
+    "OSN": "methods.osn.osn",
+    "STILPlus": "methods.plus.plus",
+    "OSNPlus": "methods.plus.plus",
+    "GPM": "methods.gpm",
+    "WSN": "methods.wsn",
+    "ONE": "methods.one",
+    "ContinualStrategy": "hosts.strategy",
     "load": "serving.module",
     "register_layer": "inspection.layers",
 }
+
+sys.meta_path.append(RemovedModules())
 
 
 def __getattr__(name: str) -> Any:

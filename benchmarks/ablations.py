@@ -3,8 +3,8 @@
 import random
 
 from avalanche_ext import STIL, STILPlus
+from avalanche_ext.methods.stil.detector import SimilarTasks
 from avalanche_ext.parts import CurrentTask, Part, RoundedChanges
-from avalanche_ext.parts.detector import SimilarTasks
 from avalanche_ext.plugins import STILPlugin, STILPlusPlugin
 
 

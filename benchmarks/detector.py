@@ -13,7 +13,7 @@ from torchvision.transforms.functional import rotate
 
 from avalanche_ext import STIL, models
 from avalanche_ext.core.seeding import generator
-from avalanche_ext.parts.detector import THRESHOLDS, SimilarTasks
+from avalanche_ext.methods.stil.detector import THRESHOLDS, SimilarTasks
 from avalanche_ext.streams import femnist10
 from avalanche_ext.streams.sources import load
 from avalanche_ext.streams.tasks import Images, Task, make_benchmark

@@ -32,7 +32,8 @@ def main() -> None:
     given = parser.parse_args()
     if given.device.startswith("cuda") and not torch.cuda.is_available():
         parser.error("torch finds no GPU. Check the driver, and that this torch was built for CUDA.")
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py"], cwd=Path(__file__).parents[1])
+    command = [sys.executable, "-m", "pytest", "-q", "tests/hosts/test_cuda.py"]
+    tests = subprocess.run(command, cwd=Path(__file__).parents[1])
     prepare()
     rows = []
     for title, build, shape in (("MLP", models.mlp, (1, 28, 28)), ("AlexNet", models.alexnet, (3, 32, 32))):

@@ -4,15 +4,15 @@ A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a fold
 of DERIVED. With `<!-- short: NAME -->`, it has fewer columns and no command.
 """
 
+import inspect
 import json
 import re
 import shutil
 import tempfile
-from dataclasses import fields
 from pathlib import Path
 from statistics import fmean
 
-from avalanche_ext import arguments
+import avalanche_ext
 from avalanche_ext.experiments import figures, tables
 from avalanche_ext.experiments.config_files import read_config
 from avalanche_ext.experiments.results import read_results
@@ -120,8 +120,10 @@ def argument_table() -> str:
     methods = ("STIL", "OSN", "STILPlus", "OSNPlus", "GPM", "WSN", "ONE")
     takers: dict[tuple[str, str, str], list[str]] = {}
     for method in methods:
-        for declared in fields(getattr(arguments, f"{method}Arguments")):
-            takers.setdefault((declared.name, repr(declared.default), declared.metadata["meaning"]), []).append(method)
+        strategy = getattr(avalanche_ext, method)
+        declared = {**inspect.signature(strategy.__base__).parameters, **inspect.signature(strategy).parameters}
+        for name, meaning in re.findall(r":param (\w+): (.*(?:\n +.*)*)", strategy.__doc__):
+            takers.setdefault((name, repr(declared[name].default), " ".join(meaning.split())), []).append(method)
     rows = [
         f"| `{name}` | {'all' if len(of) == len(methods) else ', '.join(of)} | `{default}` | {meaning} |\n"
         for (name, default, meaning), of in sorted(takers.items())

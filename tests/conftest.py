@@ -16,6 +16,15 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OF
 torch.set_num_threads(1)
 
 
+QUICK = ("reference", "core", "compat", "methods/stil", "methods/osn", "engine/test_engine.py", "hosts/test_hooks.py")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(QUICK):
+            item.add_marker("quick")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

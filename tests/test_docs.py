@@ -5,24 +5,20 @@ import re
 import runpy
 import shlex
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import transformers
 from avalanche.benchmarks.datasets.dataset_utils import AVALANCHE_CONFIG
 
-from avalanche_ext import arguments as method_arguments
-from avalanche_ext.experiments import cli
+from avalanche_ext.experiments import catalog, cli
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.settings import Job, Run, Training
 from avalanche_ext.inspection import layers
 from benchmarks import write_docs
-from tests.test_loading_batches import write_idx
-from tests.test_own_data import archive, write_images
-from tests.test_paper_streams import save_archive
+from tests.helpers import ROOT
+from tests.helpers.data_files import archive, save_archive, write_idx, write_images
 
-ROOT = Path(__file__).parents[1]
 each_page = pytest.mark.parametrize("page", write_docs.pages(), ids=lambda page: page.name)
 
 
@@ -92,8 +88,7 @@ def test_the_quick_protocol_holds_the_tuned_settings(path):
 
 
 def in_effect(run):
-    arguments = getattr(method_arguments, f"{run.strategy.upper().replace('+', 'Plus')}Arguments", None)
-    defaults = {field.name: field.default for field in fields(arguments)} if arguments else {}
+    defaults = catalog.default_options(run.strategy)
     stream = {"released": False} | run.benchmark_args
     unused = set() if run.optimizer == "sgd" else {"momentum"}
     return run.model_dump(include=set(Training.model_fields) - unused) | defaults | run.options | stream

@@ -1,1 +1,1 @@
-"""Every workaround for Avalanche 0.6, each with its reason. Nothing here patches Avalanche. Private."""
+"""Workarounds for Avalanche 0.6, and for the checkpoints of our earlier releases. Private."""

@@ -1,4 +1,7 @@
-"""Wrap methods of one strategy object. Avalanche gives plugins no say in a forward pass, and no word of an error."""
+"""Wrap methods of one strategy object. Avalanche gives plugins no say in a forward pass, and no word of an error.
+
+Checkpoints name `_Override`, so it must keep its name and its place.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,15 +14,30 @@ class _Override:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.around(self.inner, *args, **kwargs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle keeps only what the user had set. The plugin wraps the method again before it is next called."""
+        return {"inner": self.inner if self.is_users else None, "is_users": self.is_users}
+
 
 def override(strategy: object, wrappers: Mapping[str, Callable[..., Any]]) -> None:
-    """Each wrapper gets the method that it replaces, then that method's arguments. Doing it again replaces them."""
+    """Replaces all earlier wrappers. Each wrapper gets the method that it stands for, then that method's arguments."""
+    attributes = vars(strategy)
+    for name in [name for name, value in attributes.items() if isinstance(value, _Override)]:
+        if (earlier := attributes.pop(name)).is_users:
+            attributes[name] = earlier.inner
     for name, around in wrappers.items():
-        present = vars(strategy).pop(name, None)
-        users = (present.inner if present.is_users else None) if isinstance(present, _Override) else present
-        vars(strategy)[name] = _Override(around, users or getattr(strategy, name), users is not None)
+        attributes[name] = _Override(around, getattr(strategy, name), name in attributes)
 
 
 def original(strategy: object, name: str) -> Callable[..., Any]:
+    """The method without our wrapper."""
     method = getattr(strategy, name)
-    return method.inner if isinstance(method, _Override) else method
+    if not isinstance(method, _Override):
+        return method
+    return method.inner if method.is_users else getattr(type(strategy), name).__get__(strategy)
+
+
+def is_users(strategy: object, name: str) -> bool:
+    """Whether the user wrote this method, and neither Avalanche nor this package."""
+    module = getattr(original(strategy, name), "__module__", None) or ""
+    return module.partition(".")[0] not in ("avalanche", "avalanche_ext")

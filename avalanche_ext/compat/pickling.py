@@ -1,23 +1,45 @@
-"""Make Avalanche's `save_checkpoint` work.
+"""Make Avalanche's `save_checkpoint` work, now and after files of this package have moved.
 
-torch.optim deletes its submodules' names, so dill cannot find an optimizer's class, tries to pickle its code, and
-fails on a sentinel there. An optimizer that names its class avoids that.
+Checkpoints name the two `_blank…` functions of this file, so those must keep their names and their place.
 """
 
 from functools import partial
+from importlib import import_module
 from typing import Any
 
-import torch
+
+def public_class(name: str) -> type | None:
+    """The strategy, plugin or part that users know by this name."""
+    for package in ("avalanche_ext", "avalanche_ext.plugins", "avalanche_ext.parts"):
+        if name in (module := import_module(package)).__all__:
+            return getattr(module, name)
+    return import_module("avalanche_ext").ONE.plugin_type if name == "ONEPlugin" else None
 
 
-def pickle_by_name(optimizer: torch.optim.Optimizer) -> None:
-    if getattr(torch.optim, type(optimizer).__name__, None) is type(optimizer):
+class PickledByPublicName:
+    """A pickle names a public class as users do, and not by the file that defines it."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if public_class(type(self).__name__) is type(self):
+            return _blank_public, (type(self).__name__,), self.__getstate__()
+        return super().__reduce_ex__(protocol)
+
+
+def _blank_public(class_name: str) -> object:
+    return object.__new__(public_class(class_name))  # type: ignore[arg-type]
+
+
+def pickle_by_name(optimizer: Any) -> None:
+    """torch.optim deletes its submodules' names. So dill cannot find an optimizer's class, tries to pickle its code,
+    and fails on a sentinel there. An optimizer that names its class avoids that.
+    """
+    if getattr(import_module("torch.optim"), type(optimizer).__name__, None) is type(optimizer):
         vars(optimizer)["__reduce_ex__"] = partial(_reduce, optimizer)
 
 
-def _reduce(optimizer: torch.optim.Optimizer, _protocol: int) -> tuple[Any, ...]:
+def _reduce(optimizer: Any, _protocol: int) -> tuple[Any, ...]:
     return _blank, (type(optimizer).__name__,), optimizer.__getstate__()
 
 
-def _blank(class_name: str) -> torch.optim.Optimizer:
-    return object.__new__(getattr(torch.optim, class_name))
+def _blank(class_name: str) -> object:
+    return object.__new__(getattr(import_module("torch.optim"), class_name))

@@ -9,18 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from avalanche_ext.core.devices import precise
-from avalanche_ext.core.subspace import NOISE, InputGram
 
 LARGEST_HALF = torch.finfo(torch.float16).max
-
-
-def strongest_directions(gram: InputGram, count: int) -> Tensor:
-    """The top eigenvectors of the inputs' Gram matrix. There are fewer than `count` if the inputs span fewer."""
-    values, vectors, energy = gram.spectrum()
-    is_real = values[:, :count] > NOISE * energy[:, None]
-    vectors = (vectors[..., :count] * is_real[:, None])[..., : int(is_real.sum(-1).max())]
-    largest = vectors.abs().amax(1, keepdim=True).clamp(min=1e-30)
-    return (127 * vectors / largest).round().to(torch.int8).contiguous().to(gram.device)
 
 
 def outputs_along(weight: Tensor, directions: Tensor) -> Tensor:

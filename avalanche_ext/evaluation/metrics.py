@@ -7,8 +7,9 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 
 from avalanche_ext.evaluation import scores
-from avalanche_ext.evaluation.accuracy import Accuracy, aligned
+from avalanche_ext.evaluation.accuracy import Accuracy
 from avalanche_ext.inspection.nests import row_count
+from avalanche_ext.inspection.targets import Targets
 
 
 class ContinualMetrics(PluginMetric):
@@ -21,6 +22,8 @@ class ContinualMetrics(PluginMetric):
     :param score: `score(outputs, targets)` gives a batch's mean of your own measure, or its value for each sample.
         It replaces accuracy, and is logged as `SCORE` and `score_matrix`.
     """
+
+    score: Callable[[Any, Any], Any] | None = None  # A checkpoint of version 0.1 has none.
 
     def __init__(
         self,
@@ -76,12 +79,12 @@ class ContinualMetrics(PluginMetric):
         self._measured = False
 
     def before_eval_exp(self, strategy: Any) -> None:
-        self._accuracy, self._score_sum, self._rows_seen = Accuracy(strategy._criterion), 0.0, 0
+        self._accuracy, self._score_sum, self._rows_seen = Accuracy(), 0.0, 0
 
     def after_eval_iteration(self, strategy: Any) -> None:
         self._rows_seen += (rows := row_count(strategy.mb_y))
         if self.score is None:
-            self._accuracy.add(*aligned(strategy.model, strategy.mb_output, strategy.mb_y))
+            self._accuracy.add(strategy.mb_output, strategy.mb_y, Targets(strategy._criterion, strategy.model))
         else:
             self._score_sum += rows * float(
                 torch.as_tensor(self.score(strategy.mb_output, strategy.mb_y)).float().mean()

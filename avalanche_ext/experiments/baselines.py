@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from avalanche_ext.core.devices import precise
 from avalanche_ext.errors import DivergedError, InputError, require
 from avalanche_ext.experiments.settings import Run
-from avalanche_ext.training.loop import Loop
+from avalanche_ext.hosts.loop import Loop
 
 GEM_RIDGE = 1e-3  # as in Avalanche
 

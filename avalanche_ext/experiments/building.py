@@ -19,18 +19,18 @@ from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 
 from avalanche_ext.core.seeding import generator, seed_globals
+from avalanche_ext.datasets.batches import read
+from avalanche_ext.datasets.experiences import classes, task_labels
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import baselines, catalog
 from avalanche_ext.experiments.schedules import schedule_plugins
 from avalanche_ext.experiments.settings import Run
+from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.models import MultiHead
 from avalanche_ext.models.layers import use_batch_statistics
 from avalanche_ext.streams import from_archive
 from avalanche_ext.streams.scenarios import with_stream_ids
 from avalanche_ext.streams.tasks import first, make_benchmark
-from avalanche_ext.training.batches import read
-from avalanche_ext.training.experiences import classes, task_labels
-from avalanche_ext.training.loop import Loop
 
 VALIDATION_SHARE = 0.1
 # With no epochs given, a task gets about this many steps, within these epochs.

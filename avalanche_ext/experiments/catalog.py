@@ -1,10 +1,8 @@
 """The names that the command line knows. Imports nothing heavy, so that a wrong name is answered at once."""
 
+import pkgutil
 from dataclasses import fields
 from typing import Any, NamedTuple
-
-from avalanche_ext import arguments
-from avalanche_ext.arguments import names
 
 
 class Entry(NamedTuple):
@@ -15,14 +13,22 @@ class Entry(NamedTuple):
 
 _BASELINES = "avalanche_ext.experiments.baselines"
 _ROUTING = ("infer_task", "router_size")
+_COMMON = ("pretrained", "allow_revisit", *_ROUTING)
+_BASES = (*_COMMON, "energy", "energy_step", "basis_samples")
+_DETECTOR = ("kept_samples", "similarity_threshold", "top_k", "similarity_rule", "layer_wise")
+_TRANSFER = ("similarity_loss", "transfer_head", "open_similar", "patience", "refresh_statistics")
+_MASKS = (*_COMMON, "density", "score_lr")
+_SHARING = (*_MASKS, "shared_fraction", "rho", "mixup_weight", "mixup_alpha", "ascent_every")
+_CHANGES = ("task_bytes", "forward_transfer")
+_RELATED = ("backward_transfer", "kept_samples", "blend", "similarity_threshold")
 
 STRATEGIES = {
-    "stil": Entry("avalanche_ext.STIL", names(arguments.STILArguments)),
-    "osn": Entry("avalanche_ext.OSN", names(arguments.OSNArguments)),
-    "stil+": Entry("avalanche_ext.STILPlus", names(arguments.STILPlusArguments)),
-    "osn+": Entry("avalanche_ext.OSNPlus", names(arguments.OSNPlusArguments)),
-    "gpm": Entry("avalanche_ext.GPM", names(arguments.GPMArguments)),
-    "wsn": Entry("avalanche_ext.WSN", names(arguments.WSNArguments)),
+    "stil": Entry("avalanche_ext.STIL", (*_BASES, *_DETECTOR, *_TRANSFER)),
+    "osn": Entry("avalanche_ext.OSN", (*_SHARING, "energy", "basis_samples", "kept_directions")),
+    "stil+": Entry("avalanche_ext.STILPlus", (*_COMMON, *_CHANGES, *_RELATED)),
+    "osn+": Entry("avalanche_ext.OSNPlus", (*_SHARING, *_CHANGES)),
+    "gpm": Entry("avalanche_ext.GPM", _BASES),
+    "wsn": Entry("avalanche_ext.WSN", _MASKS),
     "one": Entry("avalanche_ext.ONE", _ROUTING),
     "one-warm": Entry("avalanche_ext.ONE", _ROUTING, {"warm_start": True}),
     "one-rounded": Entry(
@@ -83,10 +89,10 @@ FOLLOW_STIL = ("stil", "stil+", "gpm")
 
 
 def default_options(strategy: str) -> dict[str, Any]:
-    """Of one of our own methods. Any other strategy's are not known without importing it."""
-    name = STRATEGIES[strategy].path if strategy in STRATEGIES else ""
-    declared = getattr(arguments, f"{name.removeprefix('avalanche_ext.')}Arguments", None)
-    return {field.name: field.default for field in fields(declared)} if declared else {}
+    """The defaults of one of our own methods, which this imports. It is empty for any other strategy."""
+    made = pkgutil.resolve_name(STRATEGIES[strategy].path) if strategy in STRATEGIES else None
+    declared = fields(made.plugin_type) if made and hasattr(made, "plugin_type") else ()
+    return {field.name: field.default for field in declared if field.name != "extra_parts"}
 
 
 def title(strategy: str) -> str:

@@ -8,13 +8,11 @@ import torch
 from avalanche.training import plugins
 
 from avalanche_ext.core.tree import stored_bytes
+from avalanche_ext.datasets.batches import read
+from avalanche_ext.hosts.loop import Loop
+from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.inspection.nests import to_device
-from avalanche_ext.parts.findings import Findings
-from avalanche_ext.plugins.detecting import DetectingPlugin
-from avalanche_ext.plugins.masking import WSNPlugin
-from avalanche_ext.strategies.base import ContinualStrategy
-from avalanche_ext.training.batches import read
-from avalanche_ext.training.loop import Loop
+from avalanche_ext.methods.stil.detector import Findings
 
 
 def measures(strategy: Any, scored: list[Any]) -> dict[str, Any]:
@@ -22,9 +20,9 @@ def measures(strategy: Any, scored: list[Any]) -> dict[str, Any]:
         return dict(zip(("inference_bytes", "training_bytes"), stored_sizes(strategy), strict=True))
     found: dict[str, Any] = {"inference_bytes": strategy.inference_bytes(), "training_bytes": strategy.training_bytes()}
     found["fullness"] = strategy.fullness()
-    if isinstance(strategy.method, WSNPlugin) and found["fullness"]:
+    if hasattr(strategy.method, "capacity") and found["fullness"]:
         found["cap"] = strategy.method.capacity()
-    if isinstance(strategy.method, DetectingPlugin):
+    if hasattr(strategy.method, "similar_tasks"):
         similar = strategy.method._parts.find(Findings).state["similar"]
         found["similar_tasks"] = {str(task): layers for task, layers in similar.items()}
     if strategy.method.infer_task:

@@ -53,8 +53,8 @@ class _Pickler(dill.Pickler):
 
     def reducer_override(self, value: object) -> Any:
         # torch.optim deletes its submodules' names, so dill cannot find an optimizer's class by itself.
-        if isinstance(value, type) and getattr(torch.optim, value.__name__, None) is value:
-            return getattr, (torch.optim, value.__name__)
+        if isinstance(value, type) and getattr(torch.optim, name := value.__name__, None) is value:
+            return getattr, (torch.optim, name)
         return NotImplemented
 
 

@@ -54,7 +54,7 @@ def plan_runs(job: Job, tuned: dict[str, dict[str, Any]] | None = None) -> list[
             chosen = {**(tuned or {}).get(label, {}), **taken, **marked}
             for protocol in _protocols(job, strategy, [name for name, _ in variants]):
                 runs += [_run(job, protocol, label, strategy, chosen, seed) for seed in dict.fromkeys(job.seeds)]
-    return list({run.key: run for run in runs}.values())
+    return list({run.model_dump_json(): run for run in runs}.values())
 
 
 def trials(strategy: str, count: int) -> list[dict[str, Any]]:

@@ -24,7 +24,7 @@ from avalanche_ext.experiments.provenance import commit, hardware
 from avalanche_ext.experiments.results import Record, failed_record, new_record, unfinished_record, write_unfinished
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.files import write_text
-from avalanche_ext.strategies.base import ContinualStrategy
+from avalanche_ext.hosts.strategy import ContinualStrategy
 
 # A run younger than this is quicker to repeat than to keep saving.
 SAVE_AFTER_SECONDS = 5

@@ -8,11 +8,11 @@ from avalanche.core import SupervisedPlugin
 from avalanche.models import avalanche_forward
 
 from avalanche_ext.core.tree import Values
+from avalanche_ext.datasets.batches import read
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.inspection.copies import with_values
 from avalanche_ext.inspection.heads import unwrapped
 from avalanche_ext.inspection.tensors import NamedTensors
-from avalanche_ext.training.batches import read
 
 
 def schedule_plugins(run: Run) -> list[SupervisedPlugin]:

@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_ext.core.projection import ProjectedWeight
 from avalanche_ext.inspection.tensors import NamedTensors, is_quantized
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
+
+
+class TrainingOnly:
+    """An object that lends a method to a layer of the live model. Copies of the model do not take that method over."""
 
 
 def with_values(model: NamedTensors, values: Mapping[str, Tensor]) -> NamedTensors:
@@ -70,7 +73,7 @@ def _copy_tree(model: nn.Module, copies: dict[int, Any]) -> nn.Module:
         for key, value in vars(module).items():
             if key.endswith("_hooks") and value and type(value) is OrderedDict:
                 hooks.append((attributes, key, value))
-            elif key != "_compiled_call_impl" and not isinstance(getattr(value, "__self__", None), ProjectedWeight):
+            elif key != "_compiled_call_impl" and not isinstance(getattr(value, "__self__", None), TrainingOnly):
                 attributes[key] = value if type(value) in _SCALARS else _copy(value, copies)
         if "_orig_mod" in module._modules:  # Compiled code is bound to the original.
             attributes["forward"] = attributes["_modules"]["_orig_mod"].__call__

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -52,17 +52,14 @@ class Heads:
         self.grows = bool(dynamic)
         self.multi_heads: list[Any] = [module for module in dynamic.values() if isinstance(module, multi)]
         self._prefixes = tuple(f"{n}.".lstrip(".") for n, m in dynamic.items() if isinstance(m, (multi, single)))
-        self._rename = partial(_common_name, self._prefixes) if self.multi_heads else str
+        # Every task's head goes by one name, with `*` for the task label.
+        self.rename: Callable[[str], str] = partial(_common_name, self._prefixes) if self.multi_heads else str
         idle = [from_avalanche(name).adaptation for name in ("DynamicModule", "MultiTaskModule") if dynamic]
-        self._as_built = [Structure(m) for m in dynamic.values() if getattr(type(m), "adaptation", None) not in idle]
-        self.adapts = bool(self._as_built)  # A multi-task model may have nothing that grows.
+        self.as_built = [Structure(m) for m in dynamic.values() if getattr(type(m), "adaptation", None) not in idle]
+        self.adapts = bool(self.as_built)  # A multi-task model may have nothing that grows.
 
     def in_head(self, name: str) -> bool:
         return name.startswith(self._prefixes)
-
-    def common_name(self, name: str) -> str:
-        """Every task's head goes by one name, with `*` for the task label."""
-        return self._rename(name)
 
     def tensors(self, task: int) -> NamedTensors:
         """The live model's, with no head but `task`'s."""
@@ -90,7 +87,7 @@ class Heads:
 
     def shrink(self) -> None:
         """Back to the heads that the model was built with."""
-        for structure in self._as_built:
+        for structure in self.as_built:
             structure.restore()
 
     @contextmanager
@@ -101,7 +98,7 @@ class Heads:
             for head, modules, buffers in hidden:
                 vars(head.classifiers)["_modules"] = {key: modules[key] for key in [str(task)] if key in modules}
                 vars(head)["_buffers"] = {key: buffers[key] for key in [f"active_units_T{task}"] if key in buffers}
-            yield NamedTensors(self.model, self._rename)
+            yield NamedTensors(self.model, self.rename)
         finally:
             for head, modules, buffers in hidden:
                 vars(head.classifiers)["_modules"], vars(head)["_buffers"] = modules, buffers

@@ -11,10 +11,10 @@ class Structure:
     """A model's submodules, tensor objects and plain attributes."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._attributes = [(module, copied_attributes(vars(module))) for module in model.modules()]
+        self.records = [(module, copied_attributes(vars(module))) for module in model.modules()]
 
     def restore(self) -> None:
-        for module, attributes in self._attributes:
+        for module, attributes in self.records:
             vars(module).update(copied_attributes(attributes))
             for added in vars(module).keys() - attributes.keys():
                 del vars(module)[added]

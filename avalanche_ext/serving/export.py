@@ -8,8 +8,8 @@ from torch import Tensor, fx, nn
 
 from avalanche_ext.core.tree import Values
 from avalanche_ext.errors import InputError
-from avalanche_ext.inspection.examples import made_up
 from avalanche_ext.inspection.heads import from_avalanche
+from avalanche_ext.serving.fingerprints import made_up
 from avalanche_ext.serving.finished import FinishedTasks
 
 

@@ -1,32 +1,34 @@
-"""Finished tasks to and from the tree of a state file."""
+"""Finished tasks to and from the tree of a state file, which may leave frozen weights to the model that opens it."""
 
+import hashlib
 import math
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 
 from avalanche_ext.core.seeding import private_randomness
+from avalanche_ext.core.tree import Values, map_leaves
 from avalanche_ext.errors import StateFileError, UnsafeModelError
 from avalanche_ext.inspection.attributes import set_attributes
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.copies import with_values
 from avalanche_ext.inspection.heads import Heads, TaskDescription, grow, unwrapped
-from avalanche_ext.inspection.tensors import NamedTensors
+from avalanche_ext.inspection.tensors import NamedTensors, copy_of
 from avalanche_ext.serving.fingerprints import ANY_MACHINE
 from avalanche_ext.serving.finished import FinishedTasks, Outline, Visit
-from avalanche_ext.serving.frozen import with_frozen
 from avalanche_ext.serving.router import Router
 from avalanche_ext.store.file import load_tree
 from avalanche_ext.store.migrations import migrated
 from avalanche_ext.store.tasks import Store
 
+_MARK = "\0frozen "
 _FIX = "Build the model as it was when saved"
 
 
@@ -34,13 +36,7 @@ def as_tree(finished: FinishedTasks) -> dict[str, Any]:
     with private_randomness(finished.store.device):
         for task in finished.outlines.keys() - finished.fingerprints.keys():
             finished.record(task)
-    return {
-        **finished.tree(),
-        "history": finished.history,
-        "tasks": {t: {"inputs": o.inputs, "attributes": o.attributes} for t, o in finished.outlines.items()},
-        "attributes": finished.attributes,
-        "checks": finished.fingerprints,
-    }
+    return finished.whole_tree()
 
 
 @contextmanager
@@ -75,8 +71,7 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
     if extra := [name for name in outlines[store.labels[-1]].model if name not in store.tasks[store.labels[-1]]]:
         raise StateFileError(f"the file lacks {', '.join(extra[:5])}. {_FIX}")
     store.check_coded_blocks()
-    rest = tree["history"], tree["attributes"], tree["checks"], tree["router"] and Router(**tree["router"])
-    finished = FinishedTasks(store, ModelCall(model), outlines, *rest)
+    finished = assembled(tree, store, model, outlines)
     with private_randomness(device):
         for task in store.labels:
             try:
@@ -85,6 +80,11 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
                 raise StateFileError(f"task {task} gave other logits than this model's code gives. {_FIX}") from None
             finished.record(task)  # as this machine rounds
     return finished
+
+
+def assembled(tree: dict[str, Any], store: Store, model: nn.Module, outlines: dict[int, Outline]) -> FinishedTasks:
+    router = tree["router"] and Router(**tree["router"])
+    return FinishedTasks(store, ModelCall(model), outlines, tree["history"], tree["attributes"], tree["checks"], router)
 
 
 def _check_classes(history: list[Visit], store: Store) -> None:
@@ -105,3 +105,30 @@ def _check_tensors(store: Store, task: int, model: NamedTensors, heads: Heads) -
         if dtype != model[name].dtype or not (shape == here or has_grown or name in model.buffers):
             there = f"{tuple(shape)} {dtype}"
             raise StateFileError(f"{name} is {there} there and {tuple(here)} {model[name].dtype} here. {_FIX}")
+
+
+def without_frozen(tree: dict[str, Any], frozen: Values) -> dict[str, Any]:
+    names = {id(value): _MARK + name for name, value in frozen.items()}
+    checksums = {name: _checksum(name, value) for name, value in frozen.items()}
+    return map_leaves(tree, lambda leaf: names.get(id(leaf), leaf)) | {"frozen": checksums}
+
+
+def with_frozen(tree: dict[str, Any], model: Mapping[str, Tensor], device: torch.device) -> dict[str, Any]:
+    named = tree.get("frozen", {})
+    if missing := [name for name in named if name not in model]:
+        raise StateFileError(f"this model has no {missing[0]}. Build it as it was when saved, with the same adapters")
+    if other := [name for name in named if _checksum(name, model[name]) != named[name]]:
+        more = f" and {len(other) - 3} more" if len(other) > 3 else ""
+        raise StateFileError(
+            f"it was saved without its frozen weights, and this model has others for {', '.join(other[:3])}{more}. "
+            "Load the same pretrained weights, in the same type"
+        )
+    values = {_MARK + name: copy_of(model[name]).to(device) for name in named}
+    return map_leaves(tree, lambda leaf: values.get(leaf, leaf) if isinstance(leaf, str) else leaf) if named else tree
+
+
+def _checksum(name: str, value: Tensor) -> str:
+    digest = hashlib.sha256(repr((list(value.shape), value.dtype)).encode())
+    if ".original_module." not in name:  # PEFT never calls the untrained head that it replaces.
+        digest.update(value.detach().to("cpu", copy=True).reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]

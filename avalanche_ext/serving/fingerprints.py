@@ -1,10 +1,19 @@
-"""A few of a task's logits on a made-up input, by which any later change of the task shows."""
+"""A few of a task's logits on a made-up input, by which any later change of the task shows.
+
+The input has the form of the task's real ones, and none of their content.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from avalanche_ext.inspection.heads import ABSENT_CLASS
+from avalanche_ext.inspection.nests import Nest
 
+Form = dict[str, Any]  # one of: tensor, mapping, list, tuple, value
 SIZE = 16
 # As shares of the largest logit. Another number of threads rounds differently, and another machine more so.
 SAME_MACHINE, ANY_MACHINE = 1e-4, 5e-3
@@ -24,3 +33,31 @@ def agree(expected: Tensor, found: Tensor | None, tolerance: float) -> bool:
     expected = expected.cpu().double()
     scale = float(expected.nan_to_num(0, 0, 0).abs().max().clamp(min=0.1))
     return torch.allclose(expected, found.double(), rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def form_of(x: Nest) -> Form:
+    if isinstance(x, Tensor):
+        # Whole numbers may index a table, so they keep their range.
+        span = [] if x.is_floating_point() or x.is_complex() or not x.numel() else [int(x.min()), int(x.max())]
+        return {"tensor": [list(x.shape), str(x.dtype).removeprefix("torch."), span]}
+    if isinstance(x, Mapping):
+        return {"mapping": {key: form_of(value) for key, value in x.items()}}
+    if isinstance(x, list | tuple):
+        return {"list" if isinstance(x, list) else "tuple": list(map(form_of, x))}
+    return {"value": x if type(x) in (bool, int, float) else None}
+
+
+def made_up(form: Form, device: torch.device) -> Nest:
+    """The same on every machine and version of torch, since it draws no random numbers."""
+    ((kind, content),) = form.items()
+    if kind == "mapping":
+        return {key: made_up(value, device) for key, value in content.items()}
+    if kind in ("list", "tuple"):
+        return (list if kind == "list" else tuple)(made_up(value, device) for value in content)
+    if kind == "value":
+        return content
+    shape, dtype, span = content
+    index = torch.arange(1, math.prod(shape) + 1).reshape(shape)
+    scattered = (index % 8191).square() * 2654435761 % 8191
+    values = span[1] - scattered % (span[1] - span[0] + 1) if span else (scattered + 1) / 8192
+    return values.to(device, getattr(torch, dtype))

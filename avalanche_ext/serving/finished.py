@@ -14,14 +14,13 @@ from avalanche_ext.core.tree import Values, stored_bytes
 from avalanche_ext.errors import InputError, UnsafeModelError
 from avalanche_ext.inspection.attributes import Attributes
 from avalanche_ext.inspection.calling import ModelCall
+from avalanche_ext.inspection.capture import embeddings
 from avalanche_ext.inspection.copies import rewritten_tensors, with_values
-from avalanche_ext.inspection.embedding import embeddings
-from avalanche_ext.inspection.examples import Form, made_up
 from avalanche_ext.inspection.heads import merge
 from avalanche_ext.inspection.nests import Nest, logits_of, row_count, take_rows, to_device
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving import fingerprints
-from avalanche_ext.serving.fingerprints import SAME_MACHINE
+from avalanche_ext.serving.fingerprints import SAME_MACHINE, Form, made_up
 from avalanche_ext.serving.router import Router, described
 from avalanche_ext.store.cache import MODELS
 from avalanche_ext.store.tasks import Store
@@ -50,7 +49,7 @@ class _Network(NamedTuple):
     rewritten: Values  # what a call may overwrite, to put back afterwards
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class FinishedTasks:
     """Nothing here refers to the model in training, and each call has a network to itself. So any number of threads
     may predict, also while another trains.
@@ -63,16 +62,16 @@ class FinishedTasks:
     attributes: Attributes = field(default_factory=dict)  # the first values of those that some outline changes
     fingerprints: dict[int, Tensor | None] = field(default_factory=dict)  # None where none can be taken
     router: Router | None = None
+    _idle: list[_Network] = field(default_factory=list, init=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
+    _verified: set[int] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
-        self._idle: list[_Network] = []
-        self._lock = threading.Lock()
-        self._verified: set[int] = set()
         if self.router is not None:  # Any batch may need any task.
             self.store.cache.models = len(self.outlines) + MODELS
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FinishedTasks, tuple(getattr(self, declared.name) for declared in fields(self))
+        return FinishedTasks, tuple(getattr(self, declared.name) for declared in fields(self) if declared.init)
 
     def __contains__(self, task: object) -> bool:
         return task in self.store
@@ -137,7 +136,14 @@ class FinishedTasks:
         return stored_bytes(self.tree())
 
     def tree(self) -> dict[str, Any]:
+        """The tensors and coded blocks that predictions are computed from."""
         return {"store": self.store.tree(), "router": self.router and self.router.tree()}
+
+    def whole_tree(self) -> dict[str, Any]:
+        """As a state file holds it."""
+        tasks = {task: {"inputs": kept.inputs, "attributes": kept.attributes} for task, kept in self.outlines.items()}
+        rest = {"history": self.history, "tasks": tasks, "attributes": self.attributes, "checks": self.fingerprints}
+        return self.tree() | rest
 
     def _logits(self, x: Nest, task: int) -> Tensor:
         with self.network(task) as model, torch.no_grad():

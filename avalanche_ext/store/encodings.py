@@ -1,5 +1,6 @@
 """The ways in which a task's tensor is stored. They nest, and none is ever changed once made."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -8,17 +9,20 @@ from torch import Tensor
 
 from avalanche_ext.core import codec, rounding
 from avalanche_ext.core.directions import correction, outputs_along
-from avalanche_ext.core.masks import through_mask
-from avalanche_ext.core.tree import Values
-from avalanche_ext.store.masks import Masks
+from avalanche_ext.store.masks import Masks, through_mask
 
 
 class Source(Protocol):
     """What encodings are rebuilt from."""
 
-    shared: Values
-    masks: Masks
-    device: torch.device
+    @property
+    def shared(self) -> Mapping[str, Tensor]: ...
+
+    @property
+    def masks(self) -> Masks: ...
+
+    @property
+    def device(self) -> torch.device: ...
 
     def value(self, encoding: "Encoding") -> Tensor: ...
 

@@ -10,6 +10,12 @@ from avalanche_ext.core import codec
 from avalanche_ext.core.tree import Values, stored_bytes
 
 
+def through_mask(dense: Tensor, mask: Tensor, base: Tensor | None) -> Tensor:
+    """`dense` where the mask is set. Elsewhere it is zero, or a pretrained weight's `base`."""
+    mask = mask.to(dense.dtype)
+    return dense * mask if base is None else torch.lerp(base, dense, mask)
+
+
 class Group(TypedDict):
     tasks: list[int]
     coded: dict[str, bytes]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -15,21 +16,24 @@ from avalanche_ext.store.cache import Cache
 from avalanche_ext.store.encodings import KINDS, Encoding, Exact, Rounded, Shared
 from avalanche_ext.store.masks import Masks
 
-Encodings = dict[str, Encoding]
+Encodings = Mapping[str, Encoding]
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Store:
     """A value: every change gives a new store, so a reader never sees half of one, and undoing a change is free."""
 
     device: torch.device
-    tasks: dict[int, Encodings] = field(default_factory=dict)  # the task trained last comes last
-    shared: Values = field(default_factory=dict)
+    tasks: Mapping[int, Encodings] = field(default_factory=dict)  # the task trained last comes last
+    shared: Mapping[str, Tensor] = field(default_factory=dict)
     masks: Masks = field(default_factory=Masks)
     cache: Cache = field(default_factory=Cache)
+    _identity: object = field(default_factory=object, init=False)
 
     def __post_init__(self) -> None:
-        self._identity = object()
+        # The mappings are read-only, so that a part cannot change a finished task by writing to one.
+        tasks = {task: _read_only(encodings) for task, encodings in self.tasks.items()}
+        vars(self).update(tasks=MappingProxyType(tasks), shared=_read_only(self.shared))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store.from_tree, (self.tree(), self.device)  # Pickle would recurse along chains of changes.
@@ -61,7 +65,7 @@ class Store:
         others = {other: kept for other, kept in self.tasks.items() if other != task}
         return replace(self, tasks={**others, task: encodings}, shared=shared, masks=masks)
 
-    def revised(self, task: int, encodings: Mapping[str, Encoding]) -> "Store":
+    def revised(self, task: int, encodings: Encodings) -> "Store":
         """With some of an earlier task's tensors replaced."""
         return replace(self, tasks={**self.tasks, task: {**self.tasks[task], **encodings}})
 
@@ -87,7 +91,7 @@ class Store:
         return {
             "nodes": [[type(node).__name__, *map(written, vars(node).values())] for node in index],
             "tasks": {task: {name: index[node] for name, node in kept.items()} for task, kept in self.tasks.items()},
-            "shared": self.shared,
+            "shared": dict(self.shared),
             "masks": self.masks.tree(),
         }
 
@@ -122,3 +126,7 @@ class Store:
             else:
                 index.setdefault(pending.pop(), len(index))
         return index
+
+
+def _read_only(mapping: Mapping[str, Any]) -> Mapping[str, Any]:
+    return mapping if isinstance(mapping, MappingProxyType) else MappingProxyType(dict(mapping))

@@ -12,9 +12,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from avalanche_ext.datasets.batches import WholeBatchDataset
 from avalanche_ext.errors import InputError
 from avalanche_ext.streams.image_cache import DecodedImages
-from avalanche_ext.training.batches import WholeBatchDataset
 
 MAX_DEPTH = 8
 NEARLY_WHITE = 240

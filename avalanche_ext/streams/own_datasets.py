@@ -8,8 +8,8 @@ from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from torch import Tensor
 
+from avalanche_ext.datasets.collating import TASK_KEY
 from avalanche_ext.errors import InputError
-from avalanche_ext.training.collating import TASK_KEY
 
 
 def from_datasets(

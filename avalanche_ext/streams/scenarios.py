@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from avalanche_ext.datasets.batches import WholeBatchDataset
 from avalanche_ext.streams.tasks import Task
-from avalanche_ext.training.batches import WholeBatchDataset
 
 
 def with_stream_ids(tasks: Sequence[Task], are_new: bool) -> list[Task]:

@@ -13,8 +13,8 @@ from avalanche.benchmarks.utils.classification_dataset import TaskAwareSupervise
 from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from torch import Tensor
 
+from avalanche_ext.datasets.batches import WholeBatchDataset, permute_pixels
 from avalanche_ext.errors import InputError
-from avalanche_ext.training.batches import WholeBatchDataset, permute_pixels
 
 
 @dataclass(eq=False)

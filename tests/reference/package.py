@@ -9,11 +9,10 @@ import torch
 from avalanche.core import SupervisedPlugin
 
 from avalanche_ext import OSN, STIL
-from avalanche_ext.core.masks import SCORE_RANGE
-from avalanche_ext.core.subspace import InputGram, new_basis
-from avalanche_ext.parts import subnetworks
-from avalanche_ext.parts.bases import Bases
-from avalanche_ext.parts.old_inputs import OldInputs
+from avalanche_ext.methods.osn import masks as subnetworks
+from avalanche_ext.methods.osn.fast_masks import SCORE_RANGE
+from avalanche_ext.methods.osn.null_space import OldInputs, null_space_of
+from avalanche_ext.methods.stil.bases import Bases
 from tests.helpers import build, dataset, part_of, store_of, stream
 
 
@@ -43,12 +42,8 @@ def osn(model, tasks, given, monkeypatch):
     printed = {"kept_directions": 0, "ascent_every": 1, "mixup_weight": 1, "score_lr": given.score_lr}
     printed |= {"density": given.c, "shared_fraction": given.k, "rho": given.rho, "energy": energy}
     for strategy, task, names, found in _train(OSN, model, tasks, given, printed):
-        projections = []
-        for name in names:
-            gram = InputGram()
-            gram.add(part_of(strategy, OldInputs).state["inputs"][name])
-            (basis,) = new_basis(gram, energy)
-            projections.append(torch.eye(len(basis)) - basis @ basis.T)
+        null_spaces = [null_space_of(part_of(strategy, OldInputs).gram(name), energy) for name in names]
+        projections = [null_space.project(torch.eye(null_space.width)) for null_space in null_spaces]
         masks = [store_of(strategy).masks.of(task, name).float() for name in names]
         yield found | {"masks": masks, "projections": projections}
 

@@ -1,0 +1,82 @@
+"""Computes W - W B Bᵀ, the projection that both papers use. All else here only makes that product faster.
+
+It multiplies by the smaller of B and its complement, and lets oneDNN pack a large basis once for the whole task.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avalanche_ext.core.devices import precise
+from avalanche_ext.core.subspace import MAX_DENSE_WIDTH
+
+# Packing a smaller basis saves no time, and packing a larger one costs two copies of it.
+MIN_PACKED, MAX_PACKED = 50_000, 2**21
+
+
+class NullSpace:
+    """The null space of `basis` (groups, width, k). A `transposed` weight has a column per output, not a row."""
+
+    def __init__(self, basis: Tensor, transposed: bool = False) -> None:
+        self.transposed = transposed
+        self.groups, self.width, rank = basis.shape
+        self._is_complement = 2 * rank > self.width and self.width <= MAX_DENSE_WIDTH
+        vectors = _complement(precise(basis)).to(basis.dtype).to(basis.device) if self._is_complement else basis
+        self._lead = () if self.groups == 1 else (self.groups,)
+        self.vectors, self._dtype = vectors.shape[-1], vectors.dtype
+        is_small = self.groups == 1 and not transposed and vectors.numel() < MIN_PACKED
+        self._small = (vectors[0].contiguous(), vectors[0].T.contiguous()) if is_small else None
+        self._into, self._back = _multiplier(vectors), _multiplier(vectors.mT)
+
+    def project(self, matrix: Tensor) -> Tensor:
+        """A weight-shaped tensor, or input rows (n, width), with every row moved into the null space."""
+        matrix = self.oriented(matrix)
+        rows = matrix.reshape(*self._lead, -1, self.width).to(self._dtype)
+        inside = self._back(self._into(rows))
+        return self.oriented((inside if self._is_complement else rows - inside).reshape(matrix.shape).to(matrix.dtype))
+
+    def oriented(self, weight: Tensor) -> Tensor:
+        """Turns a weight so that it has a row per output, or turns it back."""
+        return weight.T if self.transposed else weight
+
+    def project_in_place(self, matrix: Tensor) -> None:
+        if self._small is None or matrix.dim() != 2 or matrix.dtype != self._dtype:
+            matrix.copy_(self.project(matrix))
+        elif self._is_complement:
+            torch.mm(matrix @ self._small[0], self._small[1], out=matrix)
+        else:
+            matrix.addmm_(matrix @ self._small[0], self._small[1], alpha=-1)
+
+
+def _complement(basis: Tensor) -> Tensor:
+    groups, width, rank = basis.shape
+    if groups == 1:  # No column is padding, so the far quicker QR will do.
+        return torch.linalg.qr(basis, "complete").Q[..., rank:]
+    identity = torch.eye(width, dtype=torch.float64, device=basis.device)
+    values, vectors = torch.linalg.eigh(identity - basis @ basis.mT)
+    free = values > 0.5
+    return (vectors * free[:, None])[..., width - int(free.sum(-1).max()) :]
+
+
+def _multiplier(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """`rows @ matrix`. A CPU's BLAS repacks the matrix at every call, which oneDNN can do once for the task."""
+    if len(matrix) > 1:
+        return lambda rows: rows @ matrix
+    can_pack = all(hasattr(torch.ops.mkldnn, private) for private in ("_reorder_linear_weight", "_linear_pointwise"))
+    if not (matrix.is_cpu and MIN_PACKED <= matrix.numel() <= MAX_PACKED and can_pack):
+        plain = matrix[0].contiguous() if matrix.numel() < MIN_PACKED else matrix[0]
+        return lambda rows: rows @ plain
+    return _PackedMultiplier(matrix[0].T.contiguous())
+
+
+class _PackedMultiplier:
+    def __init__(self, weight: Tensor) -> None:
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PackedMultiplier, (self._packed.to_dense(),)  # A packed tensor cannot be pickled.
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), self._packed, None, "none", [], "")

@@ -1,0 +1,89 @@
+"""Task labels and classes of any experience.
+
+Validation streams and `benchmark_from_datasets` lose `task_labels`, and datasets may have no `targets`, so both are
+read from the data.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from avalanche.benchmarks.scenarios import DatasetExperience
+from avalanche.benchmarks.utils import AvalancheDataset
+from torch import Tensor
+
+from avalanche_ext.datasets.batches import attribute_values, read
+from avalanche_ext.datasets.collating import collate
+from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.targets import is_id_column
+
+
+def as_list(experiences: Any) -> list[Any]:
+    return list(experiences) if isinstance(experiences, Iterable) else [experiences]
+
+
+def labels_in_samples(experience: Any, expect_mixed: bool) -> Tensor | None:
+    """The task labels that samples end with, if they do.
+
+    Without Avalanche's attribute for them, a last column of whole numbers that varies is more likely an index or a
+    length. It counts as labels only if the experience names them, or if the caller expects tasks to be mixed.
+    """
+    dataset = experience.dataset
+    if not len(dataset):
+        raise InputError(f"Experience {experience.logging().current_experience} is empty. Leave it out of the stream.")
+    if hasattr(dataset, "targets_task_labels"):
+        return attribute_values(dataset.targets_task_labels)
+    first = collate(dataset, [0])
+    if len(first) < 3 or not is_id_column(first[-1]):
+        return None
+    column = _column(dataset, -1)
+    present, named = set(column.tolist()), set(getattr(experience, "task_labels", ()))
+    return column if (present == named if named else len(present) == 1 or expect_mixed) else None
+
+
+def sample_labels(experience: Any, expect_mixed: bool = False) -> Tensor:
+    """Each sample's task label. Avalanche's convention for "none" is 0."""
+    labels, named = labels_in_samples(experience, expect_mixed), getattr(experience, "task_labels", [0])
+    return torch.full((len(experience.dataset),), int(next(iter(named)))) if labels is None else labels
+
+
+def task_labels(experience: Any) -> list[int]:
+    return sample_labels(experience).unique().tolist()
+
+
+def classes(experience: Any) -> list[int]:
+    return classes_of(experience.dataset).unique().tolist()
+
+
+def classes_of(dataset: AvalancheDataset) -> Tensor:
+    return attribute_values(dataset.targets) if hasattr(dataset, "targets") else _column(dataset, 1)
+
+
+def by_task(experience: Any, expect_mixed: bool = False) -> dict[int, Any]:
+    """The experience itself if it has one task label, else one experience per label."""
+    labels = sample_labels(experience, expect_mixed)
+    present = labels.unique().tolist()
+    if len(present) == 1:
+        return {present[0]: experience}
+    return {label: part_of(experience, labels == label, label) for label in present}
+
+
+def of_task(dataset: AvalancheDataset, task: int) -> AvalancheDataset:
+    """Without other tasks' samples, which a strategy such as Cumulative adds."""
+    if not hasattr(dataset, "targets_task_labels"):
+        return dataset
+    own = attribute_values(dataset.targets_task_labels) == task
+    return dataset if own.all() else dataset.subset(own.nonzero().flatten().tolist())
+
+
+def part_of(experience: Any, chosen: Tensor, label: int) -> DatasetExperience:
+    whole = experience.logging()
+    subset = experience.dataset.subset(chosen.nonzero().flatten().tolist())
+    part = DatasetExperience(dataset=subset, current_experience=whole.current_experience)
+    part.origin_stream, part.task_label, part.task_labels = whole.origin_stream, label, [label]
+    part.benchmark = getattr(experience, "benchmark", None)
+    return part
+
+
+def _column(dataset: AvalancheDataset, index: int) -> Tensor:
+    return torch.cat([batch[index].flatten() for batch in read(dataset.eval(), torch.arange(len(dataset)), 256)])

@@ -1,0 +1,96 @@
+"""What the engine finds out by running copies of the model, before a task and after it."""
+
+import warnings
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.core.seeding import private_randomness
+from avalanche_ext.engine.host import Batch
+from avalanche_ext.engine.samples import TaskData
+from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.engine.trial import Passes, Trial
+from avalanche_ext.inspection.attributes import (
+    Attributes,
+    Logits,
+    changed_attributes,
+    plain_attributes,
+    without_unread_tensors,
+)
+from avalanche_ext.inspection.checks import check_copyable, check_model
+from avalanche_ext.inspection.heads import Heads
+from avalanche_ext.inspection.nests import logits_of, row_count, take_rows, tensors_in
+from avalanche_ext.inspection.roles import Plan, make_plan
+from avalanche_ext.inspection.tensors import NamedTensors
+from avalanche_ext.serving.fingerprints import form_of
+from avalanche_ext.serving.finished import FinishedTasks, Outline
+
+DEAD_CHECK_SAMPLES = 16
+
+
+def example_batch(heads: Heads, passes: Passes, data: TaskData) -> Batch:
+    """Two samples or, for a model that takes no other size, a training batch. `data` is told which."""
+    check_copyable(heads.tensors(passes.task))
+    example, size = data.sample(2), data.largest_batch(with_gradients=True)
+    if size == 1:
+        return take_rows(example, slice(1))
+    trial = Trial(heads.copy(passes.task, {}), passes, data)
+    with private_randomness(data.device):
+        try:
+            if row_count(logits_of(trial.run(example))) >= row_count(example):
+                return example
+        except (RuntimeError, AssertionError, ValueError):
+            pass
+        data.fixed_size = size
+        return data.split(example, size)[0]
+
+
+def examine_model(heads: Heads, passes: Passes, data: TaskData, trained: Collection[str]) -> Plan:
+    """Refuses a model whose tasks could not be kept apart, and gives each of its tensors a role."""
+    logits, live, copy = _example_logits(passes, data), heads.tensors(passes.task), heads.copy(passes.task, {})
+    check_model(live, lambda: heads.copy(passes.task, {}), logits)
+    plan = make_plan(copy, lambda: logits(copy.model.eval()), list(filter(heads.in_head, live)), trained)
+    return plan | {"initial": live.snapshot()}
+
+
+def outline_of(task: CurrentTask, heads: Heads, as_built: Attributes) -> Outline:
+    """The task's model without its weights, and the attributes in which it differs from the model as built."""
+    model = heads.outline(task.label)
+    outside_heads = {name: found for name, found in plain_attributes(model).items() if not heads.in_head(f"{name}.")}
+    changed = changed_attributes(as_built, outside_heads)
+    read = without_unread_tensors(changed, lambda: heads.copy(task.label, {}), _example_logits(task.passes, task.data))
+    return Outline(model, form_of(task.passes.example[0]), read)
+
+
+def check_earlier_tasks(before: FinishedTasks, after: FinishedTasks, task: int, others_moved: bool) -> None:
+    """Checks the latest task and, where weights are shared, one more in turn. The rest are checked when next used."""
+    others = [other for other in before.store.labels if other != task]
+    in_turn = [others[len(after.history) % len(others)]] if others and after.store.shared and not others_moved else []
+    for other in dict.fromkeys(others[-1:] + in_turn):
+        (before if others_moved else after).verify(other)
+
+
+def warn_if_dead(task: CurrentTask) -> None:
+    """Once all of a layer's ReLUs are off, no gradient can revive them, and the finite loss raises no error."""
+    with private_randomness(task.store.device):
+        batch = task.data.sample(DEAD_CHECK_SAMPLES)
+        logits = logits_of(task.trial().outputs(batch))
+    if any(bool((y != y[:1]).any()) for y in tensors_in(batch[1])) and torch.allclose(logits, logits[:1]):
+        warnings.warn(
+            f"Task {task.key} ended with the same output for {row_count(batch)} random samples, so it predicts at "
+            "chance. Unless its inputs are all alike, a layer's units have died. Lower the learning rate (with masks, "
+            "`score_lr` too), or add normalisation layers.",
+            stacklevel=2,
+        )
+
+
+def _example_logits(passes: Passes, data: TaskData) -> Logits:
+    def logits(model: nn.Module) -> Tensor:
+        mode = model.training
+        trial = Trial(NamedTensors(model), passes, data)
+        model.train(mode)
+        with private_randomness(data.device, "example"):
+            return logits_of(trial.run(passes.example))
+
+    return logits

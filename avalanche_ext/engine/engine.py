@@ -1,0 +1,223 @@
+"""Takes one task after another from data to stored bytes, and undoes one that fails."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from avalanche_ext.core.seeding import private_randomness
+from avalanche_ext.engine import checks
+from avalanche_ext.engine.draft import Draft
+from avalanche_ext.engine.host import Batch, Host
+from avalanche_ext.engine.optimizers import ParameterGroups
+from avalanche_ext.engine.part import Part, PartList
+from avalanche_ext.engine.progress import ModelBackup, Progress, reset_model, show_latest_task, unused_head
+from avalanche_ext.engine.runner import ModelRunner, require_finite
+from avalanche_ext.engine.samples import TaskData
+from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.engine.trial import Passes
+from avalanche_ext.errors import InputError, UnsafeModelError
+from avalanche_ext.inspection.attributes import plain_attributes
+from avalanche_ext.inspection.nests import Nest
+from avalanche_ext.inspection.roles import Plan, Role
+from avalanche_ext.serving.finished import FinishedTasks, Visit
+from avalanche_ext.store.tasks import Store
+
+
+class _Opened(NamedTuple):
+    visit: Visit
+    unlabelled: bool
+    data: TaskData
+    progress: Progress
+    backup: ModelBackup
+
+
+class Engine:
+    """For each task, a host calls `open`, `choose_data` and `begin`. In each step it calls `forward`,
+    `before_backward` and, with the other phases of `Part`, `run`. It ends with `end_training` and `store`, or at any
+    moment with `undo`.
+
+    `finished` is replaced whole when a task is stored, so another thread may read it at any time.
+    """
+
+    host: Host
+
+    def __init__(self, runner: ModelRunner, parts: PartList, groups: ParameterGroups, infers_task: bool) -> None:
+        self.runner, self.heads, self.parts, self.groups = runner, runner.heads, parts, groups
+        self.infers_task = infers_task
+        self.finished = FinishedTasks(Store(runner.device), runner.call)
+        self.plan: Plan | None = None
+        self.task: CurrentTask | None = None
+        self.as_built = plain_attributes(self.heads.tensors(0))
+        self._opened: _Opened | None = None
+        self._trained_by: int | None = None  # the thread whose task is trained, but not yet stored
+        self._norms: list[float] = []  # of the weights as we last left them, to notice another plugin's change
+
+    @property
+    def open_label(self) -> int | None:
+        """The label of the task in progress, if there is one."""
+        return None if self._opened is None else self._opened.visit["task"]
+
+    def open(self, label: int, classes: list[int], unlabelled: bool) -> None:
+        """Notes all that `undo` needs. The host calls it before the model's head grows for `classes`."""
+        if self.finished.history and self.plan is None:
+            raise InputError("This state was saved with inference_only=True, so it cannot train on. Load a whole one.")
+        for latest in self.finished.store.labels[-1:]:
+            self.finished.verify(latest)
+        progress, data = self.progress(), TaskData(self.host, self.runner.device, None if self.infers_task else label)
+        backup = ModelBackup(self.heads, progress, label)
+        self._opened = _Opened(Visit(task=label, classes=classes), unlabelled, data, progress, backup)
+
+    def choose_data(self) -> None:
+        assert self._opened is not None
+        self.parts.run(Part.choose_data, self._opened.data)
+
+    def begin(self, pretrained: bool | None) -> None:
+        """Examines the model if this is the first task, and lets the parts choose where the task starts."""
+        assert self._opened is not None
+        label, data = self._opened.visit["task"], self._opened.data
+        trained = self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
+        passes = Passes(self.host, self.runner, label, example=[])
+        passes = replace(passes, example=checks.example_batch(self.heads, passes, data))
+        if self.plan is None:
+            self.plan = checks.examine_model(self.heads, passes, data, trained)
+            self.plan["pretrained"] = self.plan["pretrained"] if pretrained is None else pretrained
+        draft = Draft(self.finished, label, self.plan["initial"])
+        task = self.task = CurrentTask(self.host, self.heads, self.plan, passes, data, draft, self._opened.unlabelled)
+        self._load_start(task)
+        self.run(Part.choose_start)
+        self.run(Part.begin)
+        self.host.require_same_on_all_processes(f"the start of task {label}", task.tensors.values())
+
+    def run(self, phase: Callable[..., None]) -> None:
+        for act in self.parts.acting_in(phase):
+            act(self.task)
+
+    def forward(self, batch: Batch) -> Nest:
+        """The step's forward pass, on the rows of the task in progress."""
+        assert self.task is not None
+        forward: Callable[[Batch], Nest] = self.task.passes.outputs
+        for around in self.parts.acting_in(Part.around_forward):
+            forward = partial(around, self.task, forward)
+        return forward(batch)
+
+    def before_backward(self) -> list[Tensor]:
+        """Sets up the projection, and returns the terms that the host must add to the loss."""
+        self.run(Part.before_backward)
+        return [term for shape in self.parts.acting_in(Part.shape_loss) if (term := shape(self.task)) is not None]
+
+    def end_training(self) -> None:
+        """Puts the weights in their final form. Until `store`, others may still change them."""
+        assert self.task is not None
+        if self.task.step == 0:
+            fix = "Check train_epochs, and that the data fills one batch."
+            warnings.warn(f"Task {self.task.key} was not trained for a single step. {fix}", stacklevel=2)
+        with torch.no_grad():
+            self.run(Part.finish)
+        self._trained_by, self._norms = threading.get_ident(), self._weight_norms()
+
+    def store(self) -> None:
+        """Stores the task that this thread has trained, if there is one. Whoever reads the finished tasks calls it."""
+        if self._trained_by == threading.get_ident():
+            self._trained_by = None
+            try:
+                self._store()
+            except BaseException:
+                self.undo()
+                raise
+
+    def warn_of_late_change(self) -> None:
+        if self._opened is None and self._norms and self._norms != (norms := self._weight_norms()):
+            self._norms = norms
+            warnings.warn(
+                "The weights were changed after the task had been stored, so the task lacks that change. Put the "
+                "plugin that changes them first, before any plugin that reads the finished task.",
+                stacklevel=2,
+            )
+
+    def undo(self) -> None:
+        if (opened := self._opened) is not None:
+            self._close()
+            self.restore(opened.progress)
+            opened.backup.restore()
+
+    def progress(self) -> Progress:
+        """All that has been learnt, as of the last finished task."""
+        if self._opened is not None:
+            return self._opened.progress
+        head = unused_head(self.heads, self.finished)
+        return Progress(self.finished, self.plan, self.parts.states(), self.host.schedule(), self.host.seed, head)
+
+    def restore(self, progress: Progress) -> None:
+        """Puts back all but the live model."""
+        self.parts.restore(progress.parts)
+        self.host.restore_schedule(progress.schedule)
+        self.host.seed, self.finished, self.plan, self._norms = progress.seed, progress.finished, progress.plan, []
+
+    def forget(self, label: int) -> None:
+        before = self.progress()
+        finished = before.finished_without(label, self.heads)
+        self.parts.run(Part.forget, label)
+        reset_model(self.heads, before, label)
+        head = unused_head(self.heads, finished) if label == 0 else before.unused_head
+        states = self.parts.states() if finished.store.tasks else {}
+        self.restore(progress := replace(before, finished=finished, parts=states, unused_head=head))
+        show_latest_task(self.heads, progress)
+        finished.store.drop_unused_values()
+
+    def _load_start(self, task: CurrentTask) -> None:
+        """A returning task goes on from its own tensors. A new one gets the shared weights and an untrained head."""
+        shared, tensors = task.store.shared, task.tensors
+        if resized := [name for name in shared if name not in tensors or tensors[name].shape != shared[name].shape]:
+            raise UnsafeModelError(
+                f"{', '.join(resized)} changed shape, but earlier tasks share it. Let only Avalanche's classifiers "
+                "grow, or use ONE."
+            )
+        if task.returning:
+            task.inherit(task.label, [name for name in tensors if task.role(name) != Role.CLASSES])
+        elif task.earlier:
+            tensors.assign(shared)
+            if not self.heads.multi_heads:
+                tensors.assign({name: task.initial[name] for name in task.names(Role.HEAD)})
+
+    def _store(self) -> None:
+        assert self._opened is not None and self.task is not None
+        task, draft, label = self.task, self.task.draft, self.task.label
+        others_moved = any(part.moves_finished_tasks for part in self.parts)
+        with torch.no_grad():
+            if self._weight_norms() != self._norms:
+                self.run(Part.finish)
+            require_finite(label, *(task.tensors[name] for name in task.trained))
+            self.run(Part.encode)
+        tensors = self.heads.tensors(label)  # A forward pass may have registered a buffer.
+        store = draft.encoded(tensors)
+        tensors.assign(store.values(label))
+        outline = checks.outline_of(task, self.heads, self.as_built)
+        draft.add_task(store, outline, self._opened.visit, self.as_built, others_moved)
+        self.run(Part.after_storing)
+        self.host.require_same_on_all_processes(f"the end of task {label}", task.tensors.values())
+        checks.warn_if_dead(task)
+        with private_randomness(self.runner.device):
+            checks.check_earlier_tasks(self.finished, draft.finished, label, others_moved)
+            draft.finished.record(label)
+        self.finished = draft.finished
+        self._close()
+        self._norms = self._weight_norms()
+
+    def _weight_norms(self) -> list[float]:
+        """Norms show a write through `.data`, which torch's version counters miss."""
+        label = self.task.label if self.task else self.finished.store.labels[-1]
+        parameters = self.heads.tensors(label).parameters.values()
+        return [float(parameter.detach().norm()) for parameter in parameters if parameter.requires_grad]
+
+    def _close(self) -> None:
+        self._opened = self.task = self._trained_by = None
+        self.parts.run(Part.release)
+        self.finished.store.drop_unused_values()
+        self.heads.model.zero_grad()
+        self.host.optimizer.state.clear()

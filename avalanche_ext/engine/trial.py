@@ -1,0 +1,113 @@
+"""The passes that a method runs beside the step's own: on the live model, or on a private copy with other weights."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.core.subspace import InputGram
+from avalanche_ext.engine.host import Batch, Host
+from avalanche_ext.engine.runner import ModelRunner
+from avalanche_ext.engine.samples import TaskData
+from avalanche_ext.inspection.capture import collect_grams, layer_features
+from avalanche_ext.inspection.heads import joined
+from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, row_count, take_rows
+from avalanche_ext.inspection.targets import Targets
+from avalanche_ext.inspection.tensors import NamedTensors
+
+MAX_BATCH = 100
+MAX_GRAM_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Outputs and losses of one task, computed as the user's strategy computes them.
+
+    A batch may hold inputs alone. A `forward` of the user's then gets the other columns from `example`.
+    """
+
+    _host: Host
+    _runner: ModelRunner
+    task: int
+    example: Batch
+    _model: nn.Module | None = None  # a copy to run in place of the live model
+
+    def outputs(self, batch: Batch) -> Nest:
+        return self._host.forward(batch if self.are_direct else self._completed(batch), self.task, self._model)
+
+    def loss(self, batch: Batch, outputs: Nest) -> Tensor:
+        return self._host.loss(self._completed(batch), outputs, self.task, self._model)
+
+    def backward(self, loss: Tensor) -> None:
+        """Under float16, the gradients stay multiplied by the loss scale."""
+        self._runner.scaling.scaled(loss).backward()
+
+    def have_overflowed(self, gradients: Iterable[Tensor | None]) -> bool:
+        return self._runner.scaling.has_overflowed(gradients)
+
+    def pad_logits(self, outputs: Nest, y: Nest) -> Nest:
+        return self._runner.pad_logits(outputs, y)
+
+    @property
+    def targets(self) -> Targets:
+        return self._host.targets
+
+    @property
+    def have_own_loss(self) -> bool:
+        return self._host.has_own_loss
+
+    @property
+    def are_direct(self) -> bool:
+        return self._host.calls_model_directly
+
+    def _completed(self, batch: Batch) -> Batch:
+        if len(batch) >= len(self.example):
+            return batch
+        rows = torch.arange(row_count(batch)) % row_count(self.example)
+        return [*batch, *take_rows(self.example[len(batch) :], rows)]
+
+
+class Trial:
+    """A private copy of the model, in evaluation mode and without gradients."""
+
+    def __init__(self, tensors: NamedTensors, passes: Passes, data: TaskData) -> None:
+        self.tensors, self._passes, self._data = tensors, replace(passes, _model=tensors.model), data
+        tensors.model.eval()
+
+    @torch.no_grad()
+    def run(self, batch: Batch) -> Nest:
+        """Runs the whole batch in one pass."""
+        return self._passes.outputs(batch)
+
+    def outputs(self, batch: Batch) -> Nest:
+        """Runs a batch of any size, in parts that fit in memory. The outputs are in full precision."""
+        parts = self._data.split(batch, MAX_BATCH)
+        outputs = take_rows(joined(list(map(self.run, parts)), list(map(row_count, parts))), slice(row_count(batch)))
+        outputs = map_tensors(outputs, lambda t: t.float() if t.dtype in (torch.half, torch.bfloat16) else t)
+        return self._passes.pad_logits(outputs, batch[1])
+
+    @torch.no_grad()
+    def loss(self, batch: Batch) -> float:
+        if self._passes.have_own_loss:  # A language model's logits are too large to join.
+            parts = self._data.split(batch, MAX_BATCH)
+            return fmean(
+                [float(self._passes.loss(part, self.run(part))) for part in parts], list(map(row_count, parts))
+            )
+        return float(self._passes.loss(batch, self.outputs(batch)))
+
+    def class_scores(self, batch: Batch) -> Tensor | None:
+        """The logits (samples, classes), or None if the batch is no classification problem."""
+        logits = logits_of(self.outputs(batch)) if self._passes.targets.are_classes(batch[1]) else None
+        return logits if logits is not None and logits.dim() == 2 and logits.shape[1] > 1 else None
+
+    def features(self, layers: Iterable[str], batch: Batch) -> dict[str, Tensor]:
+        """Each layer's input, as (samples, features)."""
+        found = layer_features(self.tensors, layers, self.run, self._data.split(batch, MAX_BATCH))
+        return {layer: features[: row_count(batch)] for layer, features in found.items()}
+
+    def grams(self, names: Collection[str], samples: int) -> dict[str, InputGram]:
+        """The Gram matrices of the current task's inputs to the weights `names`."""
+        samples = min(samples, len(self._data.dataset))
+        return collect_grams(self.tensors, names, self.run, self._data.batches(samples, MAX_GRAM_BATCH), samples)

@@ -1,0 +1,1 @@
+"""What drives the engine: our own strategies, and Avalanche's strategies through a plugin. Private."""

@@ -1,0 +1,65 @@
+"""Refuse what a method cannot work with, before any training."""
+
+import warnings
+from typing import Any
+
+from avalanche.benchmarks.scenarios import OnlineCLExperience
+from avalanche.training.templates import SupervisedTemplate
+
+from avalanche_ext.errors import InputError
+from avalanche_ext.hosts.loop import Loop
+from avalanche_ext.hosts.ranks import Ranks
+
+MIN_EXPERIENCE = 50
+_PLUGINS = {
+    "CWRStarPlugin": "it rewrites the head before each evaluation",
+    "GDumbPlugin": "it trains a new model on its buffer in place of each task",
+    "PackNetPlugin": "it has masks of its own. examples/own_method.py builds PackNet from our parts",
+}
+
+
+def check_combination(method: object, kind: type, strategy: Any) -> None:
+    """Refuses a strategy or a plugin that the method cannot work with. `kind` is the base class of all methods."""
+    name = type(method).__name__
+    if not isinstance(strategy, SupervisedTemplate):
+        raise InputError(f"{name} needs a SupervisedTemplate, such as Naive, and {type(strategy).__name__} is none.")
+    if Ranks(strategy.model).count > 1 and not isinstance(strategy, Loop):
+        raise InputError(f"On several processes, use the strategy {name.removesuffix('Plugin')} in place of {name}.")
+    for step in ("train", "training_epoch", "forward"):
+        own = getattr(type(strategy), step)
+        if own is not getattr(SupervisedTemplate, step) and own.__module__.startswith("avalanche."):
+            raise InputError(
+                f"{name} cannot work on {type(strategy).__name__}, which has a `{step}` of its own. Use it on a "
+                "strategy that only adds plugins, such as Naive, Replay, EWC or LwF."
+            )
+    for plugin in strategy.plugins:
+        other = type(plugin).__name__
+        if isinstance(plugin, kind) and plugin is not method:
+            raise InputError(f"{name} and {other} would both own the weights. Use one, with `extra_parts` to combine.")
+        if other in _PLUGINS and type(plugin).__module__.startswith("avalanche."):
+            raise InputError(f"{name} cannot work with {other}: {_PLUGINS[other]}.")
+
+
+def check_experience(method: Any, strategy: Any, unlabelled: bool) -> None:
+    """`unlabelled` is true for a further experience of a stream without task labels."""
+    name, experience = type(method).__name__.removesuffix("Plugin"), strategy.experience
+    if unlabelled and not method.works_without_labels:
+        raise InputError(
+            f"{name} needs task labels, but this is a second experience with label 0. Pass infer_task=True to do "
+            "without labels, build the benchmark with return_task_id=True, or pass allow_revisit=True to train task 0 "
+            "further."
+        )
+    # A projecting method closes each experience's input directions, so tiny ones fill it before it has learnt.
+    cause = f"{name} protects each experience once it ends, and so cannot learn"
+    if (method.works_without_labels or method.infer_task) and isinstance(experience, OnlineCLExperience):
+        raise InputError(f"{cause} from an online stream. Train on the experiences that it was split from.")
+    if unlabelled and len(experience.dataset) < MIN_EXPERIENCE and strategy.train_epochs == 1:
+        warnings.warn(
+            f"{cause} much from one pass over a few samples. Join experiences into larger ones.", stacklevel=2
+        )
+    known = getattr(experience, "previous_classes", None) if unlabelled else None
+    if known and set(getattr(experience, "classes_in_this_experience", ())) - set(known):
+        warnings.warn(
+            "Without task labels the head is protected too, so new classes are hardly learnt. Pass infer_task=True.",
+            stacklevel=2,
+        )

@@ -1,0 +1,94 @@
+"""Sends each row of a batch through its own task's network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.datasets.experiences import classes
+from avalanche_ext.engine.engine import Engine
+from avalanche_ext.engine.host import Batch
+from avalanche_ext.errors import InputError
+from avalanche_ext.hosts.adapter import AvalancheHost, own_loss
+from avalanche_ext.inspection.heads import TaskDescription, merge
+from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, take_rows
+
+
+class Dispatcher:
+    """Only the task in progress ever runs on the live model, and only while it trains."""
+
+    def __init__(self, engine: Engine, host: AvalancheHost) -> None:
+        self._engine, self.host = engine, host
+        self._shown: int | None = None  # the task whose network is `strategy.model` during an evaluation
+        self.own_loss: Tensor | None = None  # of the last batch, where the model computes it
+
+    def forward(self) -> Nest:
+        """The outputs for the strategy's current batch."""
+        strategy = self.host.strategy
+        batch = strategy.mbatch
+        tasks = self.host.labels.of(batch)
+        if self._uses_router:
+            outputs = self._engine.finished.routed(batch[0], lambda rows, t: self._outputs(take_rows(batch, rows), t))
+        elif len(tasks) == 1:
+            outputs = self._outputs(batch, tasks[0])
+        else:
+            rows = [(batch[-1] == task).nonzero().flatten() for task in tasks]
+            outputs = merge([self._outputs(take_rows(batch, own), t) for own, t in zip(rows, tasks, strict=True)], rows)
+        if self.host.has_own_loss:
+            is_routed = isinstance(outputs, Tensor)
+            self.own_loss = nn.functional.nll_loss(outputs, batch[1]) if is_routed else own_loss(outputs)
+            outputs = logits_of(outputs)
+        return outputs if strategy.is_training else self._engine.runner.pad_logits(outputs, batch[1])
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """While an experience of one task is evaluated, `strategy.model` is that task's network."""
+        labels, strategy = self.host.labels, self.host.strategy
+        tasks = [] if self._uses_router else list(labels.by_task(strategy.experience))
+        try:
+            with labels.keeping_place(), self._showing(tasks[0]) if len(tasks) == 1 else nullcontext():
+                labels.enter(strategy.experience, strategy.eval_mb_size)
+                self._shown = tasks[0] if len(tasks) == 1 else None
+                yield
+        finally:
+            self._shown = None
+
+    @property
+    def _uses_router(self) -> bool:
+        """The router does not know a task in progress yet, so meanwhile that task answers for all."""
+        engine = self._engine
+        return engine.infers_task and engine.task is None and bool(engine.finished.store.tasks)
+
+    def _outputs(self, batch: Batch, label: int) -> Nest:
+        is_training, current = self.host.strategy.is_training, self._engine.task
+        if is_training and current is not None and label == current.label:
+            return self._engine.forward(batch)
+        if label == self._shown:
+            return self.host.forward(batch, label)
+        if is_training and label not in self._engine.finished:
+            raise InputError(f"A training batch holds task {label}, which is neither in progress nor finished.")
+        with self._showing(label), torch.no_grad():
+            outputs = self.host.forward(batch, label)
+        # A replayed sample reads its own task's weights and trains nothing.
+        return map_tensors(outputs, lambda part: part.requires_grad_(is_training and part.is_floating_point()))
+
+    @contextmanager
+    def _showing(self, label: int) -> Iterator[None]:
+        engine = self._engine
+        if engine.task is not None and engine.task.label == label:
+            network: Any = nullcontext(engine.heads.copy(label, {}).model.eval())
+        elif label in engine.finished:
+            network = engine.finished.network(label)
+        else:
+            network = nullcontext(self._unlearnt(label).eval())
+        with network as model, self.host.using(model):
+            yield
+
+    def _unlearnt(self, label: int) -> nn.Module:
+        """The latest weights, under the head that the task would start with."""
+        heads, strategy = self._engine.heads, self.host.strategy
+        part = self.host.labels.by_task(strategy.experience).get(label, strategy.experience)
+        description = TaskDescription(label, classes(part) if heads.grows else [], part)
+        return heads.grown_copy(description, strategy.device, self.host.seed)

@@ -1,0 +1,170 @@
+"""Where a method meets Avalanche: each plugin hook drives the engine one step further, in the order of this file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from avalanche.core import SupervisedPlugin
+
+from avalanche_ext.compat.overrides import is_users, override
+from avalanche_ext.datasets.experiences import classes
+from avalanche_ext.engine.engine import Engine
+from avalanche_ext.engine.optimizers import ParameterGroups
+from avalanche_ext.engine.part import Part, PartList
+from avalanche_ext.engine.runner import ModelRunner
+from avalanche_ext.errors import InputError
+from avalanche_ext.hosts import combinations, stock
+from avalanche_ext.hosts.adapter import AvalancheHost
+from avalanche_ext.hosts.dispatch import Dispatcher
+from avalanche_ext.hosts.loaders import BatchLoader
+from avalanche_ext.inspection.heads import unwrapped
+
+
+class Hooks(SupervisedPlugin):
+    works_without_labels: ClassVar[bool] = False
+    pretrained: bool | None
+    allow_revisit: bool
+    infer_task: bool
+    _parts: PartList
+    # These three exist once the plugin has been attached to a strategy.
+    _engine: Engine
+    _host: AvalancheHost
+    _dispatcher: Dispatcher
+    _read_whole_batches: bool | None = None
+
+    def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._attach(strategy).undo()  # An interrupt may have fallen between two hooks.
+
+    def before_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        engine, labels, label = self._engine, self._host.labels, self._next_label(strategy)
+        unlabelled = label == 0 and {visit["task"] for visit in engine.finished.history} == {0}
+        unlabelled = unlabelled and not self.allow_revisit
+        combinations.check_experience(self, strategy, unlabelled)
+        experience = strategy.experience if self.infer_task else labels.by_task(strategy.experience)[label]
+        engine.open(label, classes(experience) if engine.heads.grows else [], unlabelled)
+        self._update_labels()
+        labels.enter(strategy.experience, strategy.train_mb_size)
+        labels.default = label
+        engine.runner.start_scaling(is_users(strategy, "optimizer_step"))
+
+    def after_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._engine.choose_data()
+
+    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._host.forget_length()
+        self._engine.begin(self.pretrained)
+        self._read_whole_batches = isinstance(strategy.dataloader, BatchLoader)
+
+    def before_training_epoch(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._host.forget_length()
+        self._engine.run(Part.before_epoch)
+
+    def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._engine.run(Part.before_step)
+
+    def before_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        for term in self._engine.before_backward():
+            strategy.loss += term
+
+    def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._engine.run(Part.constrain_gradient)
+
+    def before_update(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._engine.run(Part.before_update)
+
+    def after_update(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        with torch.no_grad():
+            self._engine.run(Part.constrain_step)
+
+    def after_training_iteration(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._engine.run(Part.after_step)
+
+    def after_training_epoch(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._engine.run(Part.after_epoch)
+
+    def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._engine.end_training()
+        self._host.experiences_ended = strategy.clock.train_exp_counter + 1
+        strategy.plugins.append(StoreTask(self._engine))  # Avalanche's loop over the plugins reaches it last.
+
+    def before_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._attach(strategy).store()
+
+    def _attach(self, strategy: Any) -> Engine:
+        """Runs at every call, because loading one of Avalanche's checkpoints moves a plugin to another object."""
+        combinations.check_combination(self, Hooks, strategy)
+        if "_engine" not in vars(self):
+            runner = ModelRunner(strategy.model.to(strategy.device), strategy.device)
+            groups = ParameterGroups.of(runner.heads.model, strategy.optimizer, runner.heads.rename)
+            self._engine = Engine(runner, self._parts, groups, self.infer_task)
+        if unwrapped(strategy.model) is not self._engine.heads.model:
+            raise InputError(f"This {type(self).__name__} holds another model's tasks. Build one for each model.")
+        if "_host" not in vars(self):
+            self._engine.host = self._host = AvalancheHost(strategy, self._engine.runner)
+            self._dispatcher = Dispatcher(self._engine, self._host)
+        self._strategy = strategy
+        self._host.follow(strategy)
+        self._update_labels()
+        if getattr(strategy, "method", None) is not self:
+            override(strategy, stock.wrappers_for(self._dispatcher, self._undoing_on_error))
+        else:  # Our strategies need no wrapper, except around a `forward` with which a subclass has replaced ours.
+            override(strategy, {} if self._host.calls_model_directly else {"forward": self._dispatched})
+        return self._engine
+
+    def _dispatched(self, _forward: object) -> Any:
+        return self._dispatcher.forward()
+
+    def _update_labels(self) -> None:
+        labels, current = self._host.labels, self._engine.open_label or 0
+        labels.forced = current if self.infer_task else None
+        labels.have_been_seen = not self.infer_task and any([*self._engine.finished.store.labels, current])
+
+    def _next_label(self, strategy: Any) -> int:
+        """Finished tasks beside a new one count as replay."""
+        finished = self._engine.finished
+        if self.infer_task:
+            return max((visit["task"] + 1 for visit in finished.history), default=0)
+        labels = list(self._host.labels.by_task(strategy.experience))
+        new = [label for label in labels if label not in finished] or labels
+        if len(new) > 1:
+            raise InputError(
+                f"This experience holds the tasks {new}, and a plugin learns one at a time. Give each an experience "
+                "of its own, or use the method's own strategy, which splits it."
+            )
+        return new[0]
+
+    @contextmanager
+    def _undoing_on_error(self) -> Iterator[None]:
+        """Undoes the task in progress. One that is fully trained is stored, whatever another plugin then raises."""
+        strategy = self._strategy
+        with self._engine.runner.autocast_in_passes_only():
+            try:
+                yield
+            except BaseException:
+                strategy.plugins[:] = [plugin for plugin in strategy.plugins if not isinstance(plugin, StoreTask)]
+                try:
+                    self._engine.store()
+                finally:
+                    self._engine.undo()
+                    strategy._train_cleanup()
+                    strategy.is_training = False
+                raise
+
+
+class StoreTask(SupervisedPlugin):
+    """Has the last `after_training_exp`, in which STIL's bases and OSN's coded masks are made. So the weights that
+    other plugins write in theirs still count. It is in the strategy's list only for that one hook.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = engine
+
+    def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        strategy.plugins.remove(self)
+        self._engine.warn_of_late_change()
+        self._engine.store()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SupervisedPlugin, ()  # Pickling has stored the task already, so nothing is left to do.

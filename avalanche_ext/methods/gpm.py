@@ -1,0 +1,52 @@
+"""GPM: Saha, Garg and Roy, "Gradient Projection Memory for Continual Learning", ICLR 2021.
+
+It is STIL's bases and projection, without the detector and the transfer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+from avalanche_ext.arguments import Count, SharePerLayer
+from avalanche_ext.engine.part import Part
+from avalanche_ext.hosts.plugin import MethodPlugin
+from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.methods.stil.bases import Bases, EnergyStep
+from avalanche_ext.methods.stil.batch_norm import FrozenNorms
+from avalanche_ext.methods.stil.projection import OrthogonalSteps
+
+
+@dataclass(kw_only=True, eq=False)
+class GPMPlugin(MethodPlugin):
+    """GPM as a plugin for Avalanche's own strategies. `GPM` describes the arguments."""
+
+    energy: SharePerLayer = 0.97
+    energy_step: EnergyStep = 0
+    basis_samples: Count = 1000
+
+    works_without_labels = True
+
+    def parts(self) -> list[Part]:
+        bases = Bases(self.energy, self.energy_step, self.basis_samples)
+        return [FrozenNorms(), bases, OrthogonalSteps(bases)]
+
+
+class GPM(ContinualStrategy):
+    """Gradient Projection Memory (Saha, Garg and Roy, 2021): steps stay out of earlier tasks' input subspaces.
+
+    :param energy: The share of a layer's input energy that is protected. A list gives one per layer.
+    :param energy_step: Added to `energy` after each task, up to 1.
+    :param basis_samples: How many of a task's samples its input directions are measured on.
+    """
+
+    plugin_type = GPMPlugin
+
+    def __init__(
+        self,
+        *,
+        energy: float | Sequence[float] = 0.97,
+        energy_step: float = 0,
+        basis_samples: int = 1000,
+        **common: Unpack[CommonArguments],
+    ) -> None:
+        super().__init__(method_arguments=locals(), **common)

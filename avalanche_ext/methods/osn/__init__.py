@@ -1,0 +1,1 @@
+"""OSN. Start reading in osn.py."""

@@ -1,0 +1,1 @@
+"""STILPlus and OSNPlus. Start reading in plus.py."""

@@ -1,0 +1,170 @@
+"""STILPlus and OSNPlus. They are our extensions, and not the papers' methods.
+
+What a task changes is stored with that task, and earlier tasks never read it. So later training changes no logit of a
+finished task, on any model, and neither method needs a projection. For each task:
+
+1. before_training_exp  Start from the earlier task that helps most.                    related.py, starts.py
+2. each step            STILPlus keeps what related tasks knew.                         related.py, backward_transfer.py
+                        OSNPlus learns a mask, with OSN's Eq. 1, 3, 8 and 9.            ../osn
+3. the last steps       Train through the rounding of the change.                       rounded_changes.py
+4. after_training_exp   Store the rounded change, Huffman-coded.                        rounded_changes.py
+"""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Annotated, Unpack
+
+import torch
+from torch import Tensor
+
+from avalanche_ext.arguments import POSITIVE, Amount, Count, Flag, KeptSamples, Share, ShareOrZero, Threshold, or_none
+from avalanche_ext.engine.part import Part
+from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.errors import require
+from avalanche_ext.hosts.plugin import MethodPlugin
+from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.methods.osn.flat_minima import FlatMinima, MixupAlpha
+from avalanche_ext.methods.osn.masks import Subnetworks
+from avalanche_ext.methods.osn.partition import Partition
+from avalanche_ext.methods.plus.backward_transfer import MIN_HELD_OUT, MOST_HELD_OUT, BackwardTransfer, Rehearsal
+from avalanche_ext.methods.plus.related import RelatedTasks
+from avalanche_ext.methods.plus.rounded_changes import RoundedChanges
+from avalanche_ext.methods.plus.starts import BestStart, DistilParent, FreshStart
+from avalanche_ext.methods.stil.early_stopping import HoldOut
+
+TaskBytes = Annotated[int | None, or_none(POSITIVE._replace(cast=math.floor))]
+
+
+@dataclass(kw_only=True, eq=False)
+class STILPlusPlugin(MethodPlugin):
+    """STILPlus as a plugin for Avalanche's own strategies. `STILPlus` describes the arguments."""
+
+    task_bytes: TaskBytes = None
+    forward_transfer: Flag = True
+    backward_transfer: Flag = False
+    kept_samples: KeptSamples = 300
+    blend: Flag = True
+    similarity_threshold: Threshold = None
+
+    def parts(self) -> list[Part]:
+        kept = self.kept_samples
+        require(kept > 0 or not self.backward_transfer, "kept_samples", kept, "positive for backward_transfer")
+        if self.similarity_threshold is not None:
+            warnings.warn("STILPlus measures no distances, so similarity_threshold has no effect.", stacklevel=2)
+        related = RelatedTasks()
+        start = BestStart(related) if self.forward_transfer else FreshStart()
+        parts: list[Part] = [related, start]
+        if self.backward_transfer:
+            held_out, rehearsal = HoldOut(MOST_HELD_OUT, MIN_HELD_OUT), Rehearsal(related, kept, self.blend)
+            parts += [held_out, rehearsal, BackwardTransfer(held_out, related, rehearsal)]
+        elif self.blend and isinstance(start, BestStart):
+            parts.append(DistilParent(start))
+        return [*parts, RoundedChanges(self.task_bytes)]
+
+    def similar_tasks(self, task: int) -> dict[str, list[int]]:
+        return self._parts.find(RelatedTasks).found_for(task)
+
+
+class STILPlus(ContinualStrategy):
+    """Our extension of STIL: a task stores a rounded change from the earlier task that helps it most.
+
+    :param task_bytes: The most that a task adds to `inference_bytes`. By default it is 4 bits per weight, plus the
+        task's masks, biases and norm layers. A pretrained model's own weights come on top, once.
+    :param forward_transfer: Start from the earlier task that helps most.
+    :param backward_transfer: Let earlier tasks adopt a related later task's weights where they gain by it. This changes
+        their logits, and keeps labelled samples.
+    :param kept_samples: With backward transfer, how many samples of each task are kept to rehearse, fewer past 16 MiB.
+    :param blend: Keep what related tasks knew while a task trains: by imitating its parent or, with backward transfer,
+        by rehearsing their samples.
+    :param similarity_threshold: Has no effect, since STILPlus finds related tasks by their predictions.
+    """
+
+    plugin_type = STILPlusPlugin
+    method: STILPlusPlugin
+
+    def __init__(
+        self,
+        *,
+        task_bytes: int | None = None,
+        forward_transfer: bool = True,
+        backward_transfer: bool = False,
+        kept_samples: int = 300,
+        blend: bool = True,
+        similarity_threshold: float | None = None,
+        **common: Unpack[CommonArguments],
+    ) -> None:
+        super().__init__(method_arguments=locals(), **common)
+
+    def similar_tasks(self, task: int) -> dict[str, list[int]]:
+        """By layer, the earlier tasks that are related to `task`, or from which it inherited that layer."""
+        return self.method.similar_tasks(task)
+
+
+class InheritedSubnetworks(Subnetworks):
+    """A task starts from its parent's mask and values, and keeps its own."""
+
+    def start(self, task: CurrentTask, name: str) -> tuple[Tensor, Tensor | None, Tensor]:
+        initial, parent, inherited = task.initial[name], task.parent(name), task.inherited(name)
+        if parent is None or inherited is None:
+            return initial, None, torch.zeros_like(initial, dtype=torch.bool)
+        mask, dense = task.mask(parent, name), task.store.value(inherited)
+        return torch.where(mask | (dense != 0), dense, initial), mask, mask & (not task.returning)
+
+
+@dataclass(kw_only=True, eq=False)
+class OSNPlusPlugin(MethodPlugin):
+    """OSNPlus as a plugin for Avalanche's own strategies. `OSNPlus` describes the arguments."""
+
+    task_bytes: TaskBytes = None
+    forward_transfer: Flag = True
+    density: Share = 0.8
+    score_lr: Amount = 0.01
+    shared_fraction: ShareOrZero = 1.0
+    rho: Amount = 0.05
+    mixup_weight: Amount = 0.1
+    mixup_alpha: MixupAlpha = 20.0
+    ascent_every: Count = 1
+
+    def parts(self) -> list[Part]:
+        masks = InheritedSubnetworks(self.density, self.score_lr)
+        parts: list[Part] = [BestStart() if self.forward_transfer else FreshStart(), masks]
+        if self.shared_fraction:
+            parts.append(Partition(masks, self.shared_fraction, old_inputs=None, moves_finished_tasks=False))
+        if self.rho or self.mixup_weight:
+            parts.append(FlatMinima.of(self, masks, on_first_task=True))
+        return [*parts, RoundedChanges(self.task_bytes, masks)]
+
+
+class OSNPlus(ContinualStrategy):
+    """Our extension of OSN: a task stores its mask, and its own rounded values of the weights that it shares.
+
+    :param task_bytes: The most that a task adds to `inference_bytes`. By default it is 4 bits per weight, plus the
+        task's masks, biases and norm layers. A pretrained model's own weights come on top, once.
+    :param forward_transfer: Start from the earlier task that helps most.
+    :param density: The share of each layer's weights that a task uses (c of Eq. 1).
+    :param score_lr: The learning rate of the scores that choose a task's weights.
+    :param shared_fraction: The share of the inherited weights that the task may change.
+    :param rho: How far uphill the gradient is taken, to find flat minima (ρ of Eq. 8). 0 saves a pass per step.
+    :param mixup_weight: The weight of the loss on mixed pairs of samples (Eq. 9). 0 switches it off.
+    :param mixup_alpha: Pairs are mixed in a proportion drawn from Beta(alpha, alpha).
+    :param ascent_every: Our shortcut, not the paper's: go uphill and mix samples only at one step in this many.
+    """
+
+    plugin_type = OSNPlusPlugin
+
+    def __init__(
+        self,
+        *,
+        task_bytes: int | None = None,
+        forward_transfer: bool = True,
+        density: float = 0.8,
+        score_lr: float = 0.01,
+        shared_fraction: float = 1.0,
+        rho: float = 0.05,
+        mixup_weight: float = 0.1,
+        mixup_alpha: float = 20.0,
+        ascent_every: int = 1,
+        **common: Unpack[CommonArguments],
+    ) -> None:
+        super().__init__(method_arguments=locals(), **common)

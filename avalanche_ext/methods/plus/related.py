@@ -1,0 +1,62 @@
+"""Two tasks are related if one's network predicts the other's labels."""
+
+import math
+
+from torch import Tensor
+
+from avalanche_ext.engine.host import Batch
+from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.engine.trial import Trial
+from avalanche_ext.inspection.tensors import owner
+from avalanche_ext.methods.stil.detector import Findings
+
+SAMPLES = 256
+MAX_CANDIDATES = 32
+MIN_SKILL = 0.2
+MIN_DEVIATIONS = 4  # above chance, so that luck on a few samples does not count
+MIN_FOR_FREQUENCIES = 30  # With fewer samples, all classes are taken as equally frequent.
+
+
+class RelatedTasks(Findings):
+    """`skills` says how well each related task predicts the new one. 0 is chance, and 1 is no error."""
+
+    def __init__(self) -> None:
+        self.state = {"similar": {}}
+
+    def release(self) -> None:
+        self.skills: dict[int, float] = {}
+
+    def choose_start(self, task: CurrentTask) -> None:
+        if candidates := [other for other in task.earlier[-MAX_CANDIDATES:] if other != task.label]:
+            batch, trials = task.data.sample(SAMPLES), (task.trial(of=other) for other in candidates)
+            skills = dict(zip(candidates, (_skill(task, trial, batch) for trial in trials), strict=True))
+            self.skills = {other: skill for other, skill in skills.items() if skill > MIN_SKILL}
+
+    def begin(self, task: CurrentTask) -> None:
+        """A task whose lower layers alone are inherited counts as similar at those."""
+        donors = ((name, task.parent(name)) for name in task.tensors.parameters if name in task.trained)
+        parents = {owner(name): donor for name, donor in donors if donor is not None and donor != task.label}
+        self.state["similar"][task.label] = {
+            layer: sorted({*self.skills, *([parents[layer]] if layer in parents else [])})
+            for layer in task.layers(with_head=False)
+        }
+
+
+def _skill(task: CurrentTask, trial: Trial, batch: Batch) -> float:
+    try:
+        if (logits := trial.class_scores(batch)) is not None:
+            return _kappa(logits, batch[1])
+        untrained = task.trial(task.initial).loss(batch)
+        return 1 - trial.loss(batch) / untrained if untrained > 0 else 0
+    except (RuntimeError, ValueError):  # The earlier network takes inputs, or gives outputs, of another shape.
+        return 0
+
+
+def _kappa(logits: Tensor, y: Tensor) -> float:
+    """Cohen's kappa: the accuracy above that of guessing with the same class frequencies."""
+    predicted = logits.argmax(1)
+    chance, accuracy = float((predicted[:, None] == y).float().mean()), float((predicted == y).float().mean())
+    if len(y) < MIN_FOR_FREQUENCIES:
+        chance = 1 / logits.shape[1]
+    is_luck = accuracy - chance <= MIN_DEVIATIONS * math.sqrt(chance * (1 - chance) / len(y))
+    return 0 if is_luck else (accuracy - chance) / (1 - chance)

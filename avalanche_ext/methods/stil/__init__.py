@@ -1,0 +1,1 @@
+"""STIL. Start reading in stil.py."""

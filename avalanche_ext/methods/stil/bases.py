@@ -1,0 +1,84 @@
+"""Algorithm 2: the directions that finished tasks' inputs take at each layer. GPM uses it too.
+
+A basis has the shape (groups, inputs, k). `groups` is 1 except in grouped convolutions.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from avalanche_ext.arguments import number
+from avalanche_ext.core.subspace import InputGram
+from avalanche_ext.engine.part import Part
+from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.inspection.roles import Role
+from avalanche_ext.store.tasks import Store
+
+EnergyStep = Annotated[float, number("in [0, 1)", lambda value: 0 <= value < 1)]
+
+
+def new_basis(inputs: InputGram, energy: float, known: Tensor | None = None) -> Tensor:
+    """The fewest directions that, together with the `known` ones, hold the share `energy` of the inputs R."""
+    spectrum = inputs.spectrum(outside=known)  # the SVD of R (Eq. 17), or of R - R B Bᵀ (Eq. 19)
+    return spectrum.basis(spectrum.energy_from_here_on > (1 - energy) * spectrum.energy)  # Eq. 18 and 20
+
+
+class Bases(Part):
+    """`state["bases"][weight]` lists b_1, b_2, ..., one per experience, and `state["tasks"]` says whose each is.
+
+    b_j holds only what task j added. With `keep_subspaces`, `state["subspaces"][weight][j]` holds all that it uses.
+    """
+
+    def __init__(
+        self, energy: float | Sequence[float], energy_step: float, samples: int, keep_subspaces: bool = False
+    ) -> None:
+        self.energy = [energy] if isinstance(energy, int | float) else list(energy)
+        self.energy_step, self.samples, self.keep_subspaces = energy_step, samples, keep_subspaces
+        self.state = {"bases": {}, "tasks": []}
+
+    def after_storing(self, task: CurrentTask) -> None:
+        names, rise = self.protected_weights(task), self.energy_step * len(self.state["tasks"])
+        for name, inputs in task.trial().grams(names, self.samples).items():
+            energy = min(1.0, self.energy[min(names.index(name), len(self.energy) - 1)] + rise)
+            known = self.basis(name) if name in self.state["bases"] else None
+            self.state["bases"].setdefault(name, []).append(new_basis(inputs, energy, known))
+            if self.keep_subspaces and known is not None and not task.unlabelled:
+                subspaces = self.state.setdefault("subspaces", {}).setdefault(name, {})
+                subspaces[task.label] = new_basis(inputs, energy).half()
+        self.state["tasks"].append(task.key)
+        for parts in self.state["bases"].values():
+            if len(parts) < len(self.state["tasks"]):  # This task never called the layer.
+                parts.append(parts[0][..., :0].clone())
+
+    def basis(self, name: str, without: Collection[int] = ()) -> Tensor:
+        """B = [b_1, b_2, ...] (Eq. 21), leaving out what the tasks `without` added."""
+        parts = zip(self.state["tasks"], self.state["bases"][name], strict=False)
+        return torch.cat([part[..., :0] if task in without else part for task, part in parts], dim=-1)
+
+    def added_by(self, name: str, task: int) -> Tensor:
+        return self.basis(name, without=set(self.state["tasks"]) - {task})
+
+    def subspace(self, name: str, task: int) -> Tensor:
+        """All the directions that a task's inputs take. Where they were not kept, those that it added stand in."""
+        kept = self.state.get("subspaces", {}).get(name, {})
+        return kept[task].float() if task in kept else self.added_by(name, task)
+
+    def protected_weights(self, task: CurrentTask) -> list[str]:
+        """The head gets bases too, for as long as the stream may prove to have no task labels."""
+        return task.matrices(Role.LAYER, Role.HEAD) if {task.label, *task.earlier} == {0} else task.names(Role.LAYER)
+
+    def forget(self, task: int) -> None:
+        """Later tasks rely on the directions that a task added, so only those of the latest tasks open again."""
+        for subspaces in self.state.get("subspaces", {}).values():
+            subspaces.pop(task, None)
+        owners = self.state["tasks"] = [None if owner == task else owner for owner in self.state["tasks"]]
+        while owners and owners[-1] is None:
+            owners.pop()
+        self.state["bases"] = {name: parts[: len(owners)] for name, parts in self.state["bases"].items()}
+
+    def fullness(self, store: Store) -> dict[str, float]:
+        """The share of each layer's input directions that B spans."""
+        bases = ((name, self.basis(name)) for name in self.state["bases"] if name in store.shared)
+        return {name: min(1.0, round(float(B.square().sum())) / (B.shape[0] * B.shape[1])) for name, B in bases}

@@ -1,0 +1,159 @@
+"""Algorithm 1: find the earlier tasks that are similar to a new one, layer by layer.
+
+Each task keeps a sample of its inputs. Two samples are compared by the Wasserstein distance between their features
+(Eq. 10 and 11), once in the original model and once in the learning model.
+"""
+
+import math
+from collections.abc import Sequence
+
+import ot
+import torch
+from torch import Tensor
+
+from avalanche_ext.arguments import MIN_KEPT_SAMPLES
+from avalanche_ext.core import palette
+from avalanche_ext.core.tree import Values
+from avalanche_ext.engine.part import Part
+from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.nests import Nest
+
+THRESHOLDS = {"calibrated": 0.1, "printed": 0.75}
+# In few dimensions the halves of a sample lie so close that a ratio to their distance would be mostly noise.
+MIN_WITHIN_SHARE = 0.3
+
+ByLayer = dict[str, list[int]]
+
+
+def wasserstein(a: Tensor, b: Tensor) -> float:
+    """The squared 2-Wasserstein distance between the rows of `a` and of `b`, each (samples, features)."""
+    if a.shape[1] != b.shape[1]:
+        return math.inf
+    centre = a.mean(0)  # Squares of uncentred features would cancel in float32.
+    cost = torch.cdist(a - centre, b - centre).cpu().double().square().numpy()
+    scale = float(cost.max())
+    return scale * float(ot.emd2([], [], cost / scale)) if 0 < scale < math.inf else scale
+
+
+def printed_rule(original: Sequence[float], learning: Sequence[float], threshold: float) -> list[bool]:
+    """Line 14: a task is similar if learning has brought it nearer, but by less than θ."""
+
+    def shares(distances: Sequence[float]) -> list[float]:
+        total = sum(filter(math.isfinite, distances)) or 1.0
+        return [distance / total for distance in distances]
+
+    return [0 < before - now < threshold for before, now in zip(shares(original), shares(learning), strict=True)]
+
+
+def calibrated_distance(a: Tensor, b: Tensor) -> float:
+    """Our measure: how much further apart two samples are than two halves of one. It is about 0 for equal
+    distributions, at any scale.
+    """
+    half = min(len(a), len(b)) // 2
+    if 2 * half < MIN_KEPT_SAMPLES:
+        return math.inf
+    a1, a2, b1, b2 = a[:half], a[half : 2 * half], b[:half], b[half : 2 * half]
+    between = wasserstein(a1, b1) + wasserstein(a2, b2)
+    within = wasserstein(a1, a2) + wasserstein(b1, b2)
+    unmatched = 2 * float(a.var(0).sum() + b.var(0).sum())  # what `within` would be if rows were paired at random
+    unit = max(within, MIN_WITHIN_SHARE * unmatched)
+    # Constant features, as after dead units, are no evidence of similarity.
+    return (between - within) / unit if within > 0 else math.inf
+
+
+class Findings(Part):
+    """`state["similar"][task][layer]` lists the earlier tasks that were found to be like a task when it began."""
+
+    def found_for(self, task: int) -> ByLayer:
+        found = self.state["similar"]
+        if task not in found:
+            raise InputError(f"Task {task} has not been learnt. Finished tasks: {sorted(found) or 'none'}.")
+        return {layer: list(tasks) for layer, tasks in found[task].items()}
+
+    def forget(self, task: int) -> None:
+        self.state["similar"] = {
+            other: {layer: [found for found in tasks if found != task] for layer, tasks in by_layer.items()}
+            for other, by_layer in self.state["similar"].items()
+            if other != task
+        }
+
+
+class SimilarTasks(Findings):
+    """Keeps `state["samples"][task]`, inputs only, and what it found in `state["similar"][task][layer]`."""
+
+    def __init__(
+        self, samples: int, threshold: float | None, rule: str = "calibrated", layer_wise: bool = True, top_k: int = 0
+    ) -> None:
+        self.samples, self.rule, self.layer_wise, self.top_k = samples, rule, layer_wise, top_k
+        self.threshold = THRESHOLDS[rule] if threshold is None else threshold
+        self.state = {"samples": {}, "similar": {}}
+
+    def release(self) -> None:
+        self.similar: ByLayer = {}  # nearest first
+        self.chosen: ByLayer = {}  # the top k, similar or not
+        self.nearest: list[int] = []  # similar at any layer, nearest first
+
+    def choose_start(self, task: CurrentTask) -> None:
+        layers, hidden = task.layers(), task.layers(with_head=False)
+        self.similar = {layer: [] for layer in hidden}
+        ranked = dict.fromkeys(hidden, [other for other in reversed(task.earlier) if other != task.key])
+        if self.samples:
+            self.state["samples"][task.key] = palette.pack(task.data.sample(self.samples)[0])
+            if earlier := [other for other in self.state["samples"] if other != task.key]:
+                found, by_distance = self._detect(task, layers if self.layer_wise else layers[-1:], earlier)
+                deciding = {layer: layer if self.layer_wise else layers[-1] for layer in hidden}
+                self.similar = {layer: list(found[at]) for layer, at in deciding.items()}
+                ranked = {layer: list(dict.fromkeys(found[at] + by_distance[at])) for layer, at in deciding.items()}
+                # Rank by the deepest layer first, since that is what a head reads.
+                self.nearest = list(dict.fromkeys(other for at in reversed(found.values()) for other in at))
+        if self.top_k and not task.unlabelled:
+            self.chosen = {layer: self.choose(tasks) + [task.key] * task.returning for layer, tasks in ranked.items()}
+        self.state["similar"][task.key] = {layer: sorted(tasks) for layer, tasks in self.similar.items()}
+
+    def kept(self, task: int) -> Nest:
+        return palette.unpack(self.state["samples"][task])
+
+    def choose(self, ranked: list[int]) -> list[int]:
+        return ranked[: self.top_k]
+
+    def forget(self, task: int) -> None:
+        self.state["samples"].pop(task, None)
+        super().forget(task)
+
+    def _detect(self, task: CurrentTask, layers: list[str], earlier: list[int]) -> tuple[ByLayer, ByLayer]:
+        """Returns two lists for each layer, both nearest first: the similar tasks, and all tasks."""
+        original = self.distances(task, task.initial, layers, dict.fromkeys(earlier, layers))
+        needs_all = self.rule == "printed" or (self.top_k > 0 and not task.unlabelled)
+        undecided = {
+            other: [layer for layer in layers if needs_all or original[layer][index] < self.threshold]
+            for index, other in enumerate(earlier)
+        }
+        learning = self.distances(task, {}, layers, undecided)
+        found, by_distance = {}, {}
+        for layer in layers:
+            if self.rule == "printed":
+                similar = printed_rule(original[layer], learning[layer], self.threshold)
+            else:
+                similar = [max(pair) < self.threshold for pair in zip(original[layer], learning[layer], strict=True)]
+            ranked = sorted(zip(learning[layer], earlier, similar, strict=True))
+            found[layer] = [other for _, other, is_similar in ranked if is_similar]
+            by_distance[layer] = [other for _, other, _ in ranked]
+        return found, by_distance
+
+    def distances(
+        self, task: CurrentTask, values: Values, layers: list[str], wanted: dict[int, list[str]]
+    ) -> dict[str, list[float]]:
+        """By layer, the distance to each earlier task, in the model with `values`. It is infinite at the layers that
+        are not `wanted` of that task.
+        """
+        measure = wasserstein if self.rule == "printed" else calibrated_distance
+        trial = task.trial(task.without_head(values))
+        distances: dict[str, list[float]] = {layer: [] for layer in layers}
+        new = trial.features(layers, [self.kept(task.key)])
+        for other, at in wanted.items():
+            old = trial.features(at, [self.kept(other)]) if at else {}
+            for layer in layers:
+                comparable = layer in new and layer in old
+                distances[layer].append(measure(new[layer], old[layer]) if comparable else float("inf"))
+        return distances

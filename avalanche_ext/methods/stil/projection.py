@@ -1,0 +1,141 @@
+"""Eq. 6 and 7: steps that stay out of the bases B of earlier tasks' inputs. GPM uses them too.
+
+    gradient ← gradient - gradient B Bᵀ     (Eq. 6)
+    W ← W - η gradient                      (Eq. 7, by the user's optimizer)
+
+So W B Bᵀ never changes, and neither does the layer's output for an input that lies in B.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_ext.core.devices import precise
+from avalanche_ext.core.null_space import NullSpace
+from avalanche_ext.engine.part import Part, RoomWarning
+from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.inspection.layers import is_transposed
+from avalanche_ext.inspection.roles import Role
+from avalanche_ext.inspection.tensors import owner
+from avalanche_ext.methods.stil.bases import Bases
+from avalanche_ext.methods.stil.detector import SimilarTasks
+from avalanche_ext.methods.stil.fast_projection import PROJECT_DISTANCE_EVERY, ProjectedInputs, cheapest_projection
+
+CORRECT_EVERY = 32
+# A direction opens if its squared cosines with the nearest tasks' subspaces sum to more than this.
+MIN_OVERLAP = 0.01
+
+
+class ProjectedWeight:
+    """One layer's weight, and the null space of B that it may move in."""
+
+    def __init__(self, weight: nn.Parameter, null_space: NullSpace, layer: nn.Module, under_sgd: bool = False) -> None:
+        self.weight, self.null_space, self.start = weight, null_space, weight.detach().clone()
+        way = cheapest_projection(layer, null_space, under_sgd)
+        self.projects_distance_only = way == "distance"
+        self.inputs = ProjectedInputs(layer, null_space) if way == "inputs" else None
+
+    def before_backward(self) -> None:
+        if self.inputs is not None:
+            self.inputs.project_next_backward()
+
+    def project_gradient(self) -> None:
+        """Eq. 6."""
+        is_done = self.projects_distance_only or (self.inputs is not None and self.inputs.were_projected())
+        if not is_done and self.weight.grad is not None:
+            self.null_space.project_in_place(self.weight.grad)
+
+    @torch.no_grad()
+    def project_distance(self) -> None:
+        """Projects the sum of the task's steps, since Adam, weight decay and penalties leave the null space."""
+        self.weight.copy_(self.start + self.null_space.project(self.weight - self.start))
+
+    def release(self) -> None:
+        if self.inputs is not None:
+            self.inputs.release()
+
+
+def split_basis(basis: Tensor, subspaces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Orthonormal bases of the part of `basis` that `subspaces` reach, and of the rest."""
+    if not subspaces or not basis.shape[-1]:
+        return basis[..., :0], basis
+    reach = precise(basis).mT @ precise(torch.cat(list(subspaces), dim=-1))
+    overlaps, vectors = torch.linalg.eigh(reach @ reach.mT)
+    vectors, reached = precise(basis) @ vectors, overlaps > MIN_OVERLAP
+    inside = (vectors * reached[:, None])[..., basis.shape[-1] - int(reached.sum(-1).max()) :]
+    rest = (vectors * ~reached[:, None])[..., : int((~reached).sum(-1).max())]
+    return inside.to(basis.dtype).to(basis.device), rest.to(basis.dtype).to(basis.device)
+
+
+class OrthogonalSteps(Part):
+    """The subspaces of the tasks that `detector` chose are left open. `opened[weight]` is their part of B."""
+
+    roles, treatment = (Role.LAYER,), "projected"
+    moves_finished_tasks = True  # B holds only the share ε of their inputs.
+
+    def __init__(self, bases: Bases, detector: SimilarTasks | None = None, open_similar: bool = False) -> None:
+        self.bases, self.detector, self.open_similar = bases, detector, open_similar
+        self.projected: dict[str, ProjectedWeight] = {}
+        self._room = RoomWarning("They no longer learn. Lower `energy`, or widen the model.")
+
+    def begin(self, task: CurrentTask) -> None:
+        bases, found = self.bases, self.detector
+        names = bases.protected_weights(task) if task.unlabelled else task.names(Role.LAYER)
+        is_sgd = type(task.optimizer) is torch.optim.SGD
+        for name in names if bases.state["tasks"] else ():
+            if name not in bases.state["bases"]:  # A head of an unregistered type has no bases, so it is frozen.
+                self._frozen[name] = task.tensors[name].detach().clone()
+                continue
+            layer = owner(name)
+            protected = bases.basis(name, without=found.similar.get(layer, ()) if found and self.open_similar else ())
+            chosen = found.chosen.get(layer, ()) if found else ()
+            opened, closed = split_basis(protected, [bases.subspace(name, other) for other in chosen])
+            if opened.numel():
+                self.opened[name] = opened
+            weight, module = task.tensors.parameters[name], task.tensors.modules[layer]
+            self.projected[name] = ProjectedWeight(weight, NullSpace(closed, is_transposed(module)), module, is_sgd)
+        self._steps_leave_null_space = not is_sgd or any(group["weight_decay"] for group in task.optimizer.param_groups)
+        fullness = bases.fullness(task.store)
+        self._room.check(task.label, {name: share for name, share in fullness.items() if name not in self.opened})
+
+    def before_backward(self, task: CurrentTask) -> None:
+        for weight in self.projected.values():
+            weight.before_backward()
+
+    def constrain_gradient(self, task: CurrentTask) -> None:
+        for weight in self.projected.values():
+            weight.project_gradient()
+
+    def constrain_step(self, task: CurrentTask) -> None:
+        steps = task.step + 1
+        if self._steps_leave_null_space and steps % CORRECT_EVERY == 0:
+            self._project_distances(task)
+        elif steps % PROJECT_DISTANCE_EVERY == 0:
+            for weight in self.projected.values():
+                if weight.projects_distance_only:
+                    weight.project_distance()
+
+    def after_epoch(self, task: CurrentTask) -> None:
+        self._project_distances(task)
+
+    def finish(self, task: CurrentTask) -> None:
+        self._project_distances(task)
+        for weight in self.projected.values():
+            weight.release()
+
+    def encode(self, task: CurrentTask) -> None:
+        for name in task.names(Role.LAYER):
+            task.keep_shared(name, task.tensors[name])
+
+    def release(self) -> None:
+        for weight in self.projected.values():
+            weight.release()
+        self.projected = {}
+        self.opened: dict[str, Tensor] = {}
+        self._frozen: dict[str, Tensor] = {}
+
+    def _project_distances(self, task: CurrentTask) -> None:
+        for weight in self.projected.values():
+            weight.project_distance()
+        task.tensors.assign(self._frozen)

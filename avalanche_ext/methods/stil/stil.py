@@ -1,0 +1,152 @@
+"""STIL: "Continual Learning with Orthogonal Weights and Knowledge Transfer" (https://github.com/STILalg/STIL).
+
+Each task learns in the directions that no earlier task's inputs take, and similar tasks help each other. W is a
+layer's weight, B the bases of all earlier tasks' inputs to that layer, and b_j the bases that task j added.
+
+Algorithm 3, for each task, with the hook of Avalanche that runs each step:
+
+1. before_training_exp  Keep a sample of the task (line 2), and find the similar earlier tasks at each layer
+                        (Algorithm 1, Eq. 10 and 11).                                               detector.py
+2. before_training_exp  Start from a similar task's weights and head.                               transfer.py
+3. before_training_exp  Freeze W B Bᵀ, which leaves the task its own subspace of W (line 6).        projection.py
+4. before_backward      Set up the projection. Where a task is similar, add Eq. 9's second term to the loss
+                        (lines 8 to 11).                                                projection.py, transfer.py
+5. after_backward       Remove the gradient's component in B (Eq. 6). The optimizer then steps (Eq. 7).
+                                                                                                    projection.py
+6. after_training_exp   Add the task's bases to B (line 15; Algorithm 2, Eq. 17 to 21).             bases.py
+
+Only the paper's appendix was available, and it cites Eq. 6, 7, 9, 10 and 11 without printing them. These five and the
+transfer step are our reading, for which docs/methods.md gives the evidence. tests/reference/stil.py is the algorithm
+in plain PyTorch. We depart from the appendix as follows:
+
+- Line 6 would overwrite W, and so destroy every old task. The layer uses the frozen and the trained part together.
+- A task also learns inside the subspaces of its `top_k` nearest tasks, and stores that residual for itself
+  (transfer.py). `top_k=0` switches this off.
+- Similarity is judged by our calibrated rule. `similarity_rule="printed"` is line 14 of Algorithm 1.
+- The distance that W has really travelled is projected too, because Adam and weight decay leave the null space.
+- For speed, a large dense layer projects its inputs or its distance in place of its gradient (fast_projection.py), and
+  Eq. 9's gradient is computed every 32 steps.
+- Norm layers' gains are frozen after the first task, and old tasks' running statistics are measured again
+  (batch_norm.py).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal, Unpack
+
+from avalanche_ext.arguments import (
+    COUNT,
+    FLAG,
+    Amount,
+    Count,
+    CountOrZero,
+    Flag,
+    KeptSamples,
+    Rule,
+    SharePerLayer,
+    Threshold,
+    or_none,
+)
+from avalanche_ext.engine.part import Part
+from avalanche_ext.errors import require
+from avalanche_ext.hosts.plugin import MethodPlugin
+from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.methods.stil.bases import Bases, EnergyStep
+from avalanche_ext.methods.stil.batch_norm import FrozenNorms, RefreshStatistics
+from avalanche_ext.methods.stil.detector import THRESHOLDS, SimilarTasks
+from avalanche_ext.methods.stil.early_stopping import EarlyStopping, HoldOut
+from avalanche_ext.methods.stil.projection import OrthogonalSteps
+from avalanche_ext.methods.stil.transfer import SimilarityLoss, StartFromSimilarTasks, TaskResidual
+
+SimilarityRule = Annotated[str, Rule("'calibrated' or 'printed'", lambda value: value in list(THRESHOLDS))]
+
+
+@dataclass(kw_only=True, eq=False)
+class STILPlugin(MethodPlugin):
+    """STIL as a plugin for Avalanche's own strategies. `STIL` describes the arguments."""
+
+    energy: SharePerLayer = 0.97
+    energy_step: EnergyStep = 0
+    basis_samples: Count = 1000
+    kept_samples: KeptSamples = 300
+    similarity_threshold: Threshold = None
+    top_k: CountOrZero = 2
+    similarity_rule: SimilarityRule = "calibrated"
+    layer_wise: Flag = True
+    similarity_loss: Amount = 1.0
+    transfer_head: Flag = True
+    open_similar: Flag = False
+    patience: Annotated[int | None, or_none(COUNT)] = None
+    refresh_statistics: Annotated[bool | None, or_none(FLAG)] = None
+
+    works_without_labels = True
+
+    def parts(self) -> list[Part]:
+        kept, refresh = self.kept_samples, self.refresh_statistics
+        require(kept > 0 or not refresh, "kept_samples", kept, "above 0 with refresh_statistics=True")
+        detector = SimilarTasks(kept, self.similarity_threshold, self.similarity_rule, self.layer_wise, self.top_k)
+        start = StartFromSimilarTasks(detector, self.transfer_head)
+        bases = Bases(self.energy, self.energy_step, self.basis_samples, keep_subspaces=self.top_k > 0)
+        steps = OrthogonalSteps(bases, detector, self.open_similar)
+        parts = [FrozenNorms(), detector, start, bases, steps, TaskResidual(steps)]
+        if self.similarity_loss:
+            parts.append(SimilarityLoss(steps, detector, self.similarity_loss))
+        if self.patience:
+            parts += [held_out := HoldOut(), EarlyStopping(held_out, self.patience)]
+        if refresh or (refresh is None and self.top_k and kept):
+            parts.append(RefreshStatistics(detector))
+        return parts
+
+    def similar_tasks(self, task: int) -> dict[str, list[int]]:
+        return self._parts.find(SimilarTasks).found_for(task)
+
+
+class STIL(ContinualStrategy):
+    """Each task owns an orthogonal weight subspace, and similar tasks help each other.
+
+    :param energy: The share of a layer's input energy that is protected (ε of Eq. 18 and 20). More forgets less, and
+        leaves later tasks less room. A list gives one per layer, and its last value serves the rest.
+    :param energy_step: Added to `energy` after each task, up to 1.
+    :param basis_samples: How many of a task's samples its input directions are measured on.
+    :param kept_samples: How many inputs of each task are kept to find similar tasks by, fewer past 16 MiB. With 0, the
+        latest tasks count as the nearest.
+    :param similarity_threshold: The distance under which two tasks are similar (θ). By default it is 0.1, or 0.75 for
+        the printed rule.
+    :param top_k: At each layer, a task also learns inside the subspaces of this many nearest earlier tasks, and keeps
+        that residual to itself. 0 closes every earlier task's subspace.
+    :param similarity_rule: How distances become a verdict: by our rule, or by `'printed'`, line 14 of Algorithm 1.
+    :param layer_wise: Choose tasks at each layer. `False` chooses once, at the head's input.
+    :param similarity_loss: The weight of the loss that turns a task's weights towards similar tasks' subspaces (Eq. 9).
+    :param transfer_head: Start a new task's head from a similar task's.
+    :param open_similar: Let the shared weights move in similar tasks' subspaces, which changes those tasks.
+    :param patience: Stop after this many epochs without a lower held-out loss.
+    :param refresh_statistics: After each task, measure earlier tasks' batch-norm statistics again on their kept inputs.
+        By default it is on, unless `top_k` or `kept_samples` is 0.
+    """
+
+    plugin_type = STILPlugin
+    method: STILPlugin
+
+    def __init__(
+        self,
+        *,
+        energy: float | Sequence[float] = 0.97,
+        energy_step: float = 0,
+        basis_samples: int = 1000,
+        kept_samples: int = 300,
+        similarity_threshold: float | None = None,
+        top_k: int = 2,
+        similarity_rule: Literal["calibrated", "printed"] = "calibrated",
+        layer_wise: bool = True,
+        similarity_loss: float = 1.0,
+        transfer_head: bool = True,
+        open_similar: bool = False,
+        patience: int | None = None,
+        refresh_statistics: bool | None = None,
+        **common: Unpack[CommonArguments],
+    ) -> None:
+        super().__init__(method_arguments=locals(), **common)
+
+    def similar_tasks(self, task: int) -> dict[str, list[int]]:
+        """By layer, the earlier tasks that were found similar when `task` began. Without labels, tasks count from 0."""
+        return self.method.similar_tasks(task)

@@ -1,0 +1,137 @@
+"""How a task gains from similar ones: it starts from their weights, is turned towards their subspaces by Eq. 9, and
+keeps what it learns inside those subspaces as a residual of its own.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from avalanche_ext.core import rounding
+from avalanche_ext.engine.part import Part
+from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.inspection.roles import Role
+from avalanche_ext.inspection.tensors import owner
+from avalanche_ext.methods.stil.detector import SimilarTasks
+from avalanche_ext.methods.stil.projection import OrthogonalSteps
+from avalanche_ext.store.encodings import Exact, Rounded, Sum, rounded
+
+# Eq. 9's term costs as much as many training steps, and its gradient turns slowly.
+REFRESH_EVERY = 32
+BITS_PER_WEIGHT = 4
+
+
+class StartFromSimilarTasks(Part):
+    """A task starts from a similar task's head and, where tasks have residuals, from that task's residuals."""
+
+    def __init__(self, detector: SimilarTasks, head: bool) -> None:
+        self.detector, self.head = detector, head
+
+    def choose_start(self, task: CurrentTask) -> None:
+        found, heads = self.detector, task.names(Role.HEAD)
+        if task.returning:
+            return
+        # The latest similar task has inherited from the earlier ones, so its residual holds the most.
+        order = task.earlier[::-1] if found.chosen else found.nearest
+        wanted = dict.fromkeys(heads if self.head else (), found.nearest)
+        for name in task.trained - set(heads) if found.chosen else ():
+            wanted[name] = found.similar.get(owner(name), [])
+        for name, similar in wanted.items():
+            if donors := [other for other in order if other in similar and other in task.store]:
+                task.inherit(donors[0], [name])
+
+
+def similarity_loss(weight: Tensor, basis: Tensor, subspaces: Sequence[Tensor]) -> Tensor:
+    """The second term of Eq. 9 at one layer: the mean over similar tasks j of -log((1 + cos) / 2).
+
+    cos is the mean cosine between the rows of W B Bᵀ and of W S_j S_jᵀ. Each subspace S_j must lie in B, so that a
+    row's cosine is ‖w S_j‖ / ‖w B‖.
+    """
+    rows = _rows(weight, basis)
+    whole = (rows @ basis).norm(dim=-1).clamp(min=1e-12)
+    cosines = torch.stack([((rows @ part).norm(dim=-1) / whole).mean() for part in subspaces])
+    return -((1 + cosines) / 2).log().mean()
+
+
+class SimilarityLoss(Part):
+    """Adds Eq. 9's term. It reads only W B, so its gradient lies in B, and moves a weight only where B is open."""
+
+    def __init__(self, steps: OrthogonalSteps, detector: SimilarTasks, weight: float) -> None:
+        self.steps, self.detector, self.weight = steps, detector, weight
+
+    def release(self) -> None:
+        self._terms: dict[str, tuple[Tensor, list[Tensor]]] = {}
+        self._gradients: dict[str, Tensor] = {}
+
+    def begin(self, task: CurrentTask) -> None:
+        found, bases = self.detector, self.steps.bases
+        for name in self.steps.projected:
+            # Algorithm 3 trains on the plain loss where no task is similar (lines 8 to 11).
+            if not (similar := found.similar.get(owner(name))):
+                continue
+            basis = bases.basis(name)
+            if found.chosen:
+                others = [other for other in found.chosen[owner(name)] if other in similar]
+                parts = [basis @ (basis.mT @ bases.subspace(name, other)) for other in others]
+            else:
+                parts = [bases.added_by(name, other) for other in sorted(similar)]
+            if parts := [part for part in parts if part.numel()]:
+                self._terms[name] = (basis, parts)
+
+    def shape_loss(self, task: CurrentTask) -> Tensor | None:
+        if not self._terms:
+            return None
+        if task.step == 0 or self.steps.open_similar or (self._gradients and task.step % REFRESH_EVERY == 0):
+            self._refresh()
+        return self._value
+
+    def constrain_gradient(self, task: CurrentTask) -> None:
+        for name, gradient in self._gradients.items():
+            if (total := self.steps.projected[name].weight.grad) is not None:
+                total += gradient
+
+    def _refresh(self) -> None:
+        values = []
+        for name, (basis, parts) in self._terms.items():
+            projected = self.steps.projected[name]
+            weight = projected.weight.detach().requires_grad_(name in self.steps.opened or self.steps.open_similar)
+            values.append(self.weight * similarity_loss(projected.null_space.oriented(weight), basis, parts))
+            if weight.requires_grad:
+                self._gradients[name] = projected.null_space.project(torch.autograd.grad(values[-1], weight)[0])
+        self._value = torch.stack(values).sum().detach()
+
+
+class TaskResidual(Part):
+    """Splits each weight's change when the task ends. The part outside B joins the shared weight. The part inside B is
+    rounded and stored with this task alone, so no earlier task reads it.
+    """
+
+    def __init__(self, steps: OrthogonalSteps) -> None:
+        self.steps = steps
+
+    def encode(self, task: CurrentTask) -> None:
+        inherited = {name: kept.own for name in task.names(Role.LAYER) if isinstance(kept := task.inherited(name), Sum)}
+        parents: dict[str, Rounded | Exact | None] = dict(inherited)
+        inside = {}
+        for name, basis in self.steps.opened.items():
+            oriented, start = self.steps.projected[name].null_space.oriented, self.steps.projected[name].start
+            change = oriented(task.tensors[name] - start)
+            component = (_rows(change, basis) @ basis @ basis.mT).reshape(change.shape).to(change.dtype)
+            inside[name] = oriented(component).contiguous()
+            if isinstance(own := inherited.get(name), Rounded) and task.returning and own.made_by == task.label:
+                parents[name] = own.parent  # The new residual takes the old one's place, and its bytes.
+                inside[name] += task.store.value(own) - (task.store.value(own.parent) if own.parent else 0)
+        budget = sum(32 + part.numel() * BITS_PER_WEIGHT // 8 for part in inside.values())
+        packed = rounding.pack_within(inside, rounding.choose_steps(inside, budget), budget)
+        for name in task.names(Role.LAYER):
+            weight, residual = task.tensors[name], parents.get(name)
+            shared = weight - inside.get(name, 0) - (0 if residual is None else task.store.value(residual))
+            if packed.get(name):
+                residual = rounded(residual, weight, packed[name], task.label)
+            if residual is not None:
+                task.draft.keep_shared(name, shared, plus=residual)
+
+
+def _rows(weight: Tensor, basis: Tensor) -> Tensor:
+    """The weight as (groups, outputs, inputs)."""
+    return weight.reshape(len(basis), -1, basis.shape[1]).to(basis.dtype)

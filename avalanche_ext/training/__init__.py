@@ -1,1 +1,0 @@
-"""Our loop, and how a method reaches the strategy that it trains in. Private."""

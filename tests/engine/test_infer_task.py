@@ -1,0 +1,236 @@
+"""Predicting without a task label."""
+
+import hashlib
+import pickle
+
+import pytest
+import torch
+from avalanche.benchmarks import nc_benchmark
+from avalanche.evaluation.metrics import accuracy_metrics
+from avalanche.models import IncrementalClassifier
+from avalanche.training import Naive, Replay
+from avalanche.training.plugins import EvaluationPlugin
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from avalanche_ext import ONE, STIL, OSNPlus, STILPlus, load
+from avalanche_ext.core import discriminant, features
+from avalanche_ext.engine import checks, routing
+from avalanche_ext.errors import InputError, StateFileError
+from avalanche_ext.evaluation import ContinualMetrics
+from avalanche_ext.plugins import STILPlusPlugin
+from avalanche_ext.serving import router
+from tests.helpers import ALL, Headed, blobs, build, data_of, dataset, small_model, stream, trained
+
+pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
+INFER = {"infer_task": True, "router_size": 200}
+
+
+def split(*groups, label=0, **options):
+    """Nine classes, of which each experience has a group. Returns the experiences, and test data of all of them."""
+    x, y = blobs(0, 900, classes=9, **options)
+    own = [torch.isin(y, torch.tensor(group)) for group in groups]
+    train = torch.arange(900) < 600
+    tested = torch.stack(own).any(0) & ~train
+    return stream(*(dataset(x[rows & train], y[rows & train], label) for rows in own)), x[tested], y[tested]
+
+
+THIRDS = (0, 4, 8), (1, 2, 3), (5, 6, 7)
+
+
+def fixed_head():
+    torch.manual_seed(0)
+    return small_model(heads=False, classes=9)
+
+
+def growing_head():
+    return nn.Sequential(*fixed_head()[:-1], IncrementalClassifier(24))
+
+
+def right(scores, y):
+    return float((scores.argmax(1) == y).float().mean())
+
+
+@pytest.mark.parametrize("model", [fixed_head, growing_head, small_model])
+@pytest.mark.parametrize("kind", ALL)
+def test_all_classes_are_told_apart_by_their_own_ids(kind, model, tmp_path):
+    tasks, x, y = split(*THIRDS)
+    strategy = trained(kind, tasks, model(), **INFER)
+    scores = strategy.predict(x)
+    assert strategy.finished_tasks() == [0, 1, 2] and right(scores, y) > 0.95
+    torch.testing.assert_close(scores.exp().sum(1), torch.ones(len(x)))
+    assert right(strategy.task_probabilities(x), torch.tensor([0, 1, 1, 1, 0, 2, 2, 2, 0])[y]) > 0.95
+    strategy.save(tmp_path / "state", inference_only=True)
+    assert torch.equal(load(tmp_path / "state", model())(x), scores)
+
+
+@pytest.mark.parametrize("host", [Naive, Replay])
+@pytest.mark.parametrize("model", [fixed_head, growing_head])
+def test_a_plugin_and_avalanches_metrics_work_on_its_own_class_incremental_benchmark(host, model):
+    x, y = blobs(0, 900, classes=9)
+    parts = [TensorDataset(x[rows], y[rows]) for rows in (slice(600), slice(600, None))]
+    for part in parts:
+        part.targets = part.tensors[1]
+    benchmark, network, metrics = nc_benchmark(*parts, 3, task_labels=False, seed=1), model(), ContinualMetrics()
+    strategy = host(
+        model=network,
+        optimizer=torch.optim.Adam(network.parameters(), 0.01),
+        criterion=nn.CrossEntropyLoss(),
+        train_mb_size=16,
+        eval_mb_size=50,
+        eval_every=1,
+        plugins=[STILPlusPlugin(**INFER)],
+        evaluator=EvaluationPlugin(accuracy_metrics(stream=True), metrics, loggers=[]),
+    )
+    strategy.eval(benchmark.test_stream)
+    for experience in benchmark.train_stream:
+        strategy.train(experience)
+        results = strategy.eval(benchmark.test_stream)
+    assert results["Top1_Acc_Stream/eval_phase/test_stream/Task000"] > 0.95
+    assert metrics.result()["accuracy_matrix"][0][1:] == [0, 0]
+
+
+@pytest.mark.parametrize("label", [0, 7])
+def test_a_prediction_reads_neither_the_experience_nor_the_other_rows(label):
+    class Record(ContinualMetrics):
+        def after_eval_iteration(self, strategy):
+            seen.append(strategy.mb_output)
+
+    tasks, x, y = split(*THIRDS, noise=2)
+    strategy = trained(STILPlus, tasks, fixed_head(), **INFER, evaluator=EvaluationPlugin(Record(), loggers=[]))
+    alone, order, seen = torch.cat([strategy.predict(row[None]) for row in x]), torch.randperm(len(x)), []
+    strategy.eval(stream(dataset(x[order], y[order], label)))
+    torch.testing.assert_close(torch.cat(seen), alone[order], atol=1e-3, rtol=1e-4)
+    assert right(alone, y) < 0.9  # Hard enough that a hint would show.
+
+
+def test_the_networks_add_to_the_router():
+    x = torch.randn(1600, 12, generator=torch.Generator().manual_seed(0))
+    y = (x[:, 0] * x[:, 1] > 0).long()
+    x[800:] += 4
+    tasks = stream(dataset(x[:600], y[:600]), dataset(x[1000:], y[1000:]))
+    strategy = trained(ONE, tasks, fixed_head(), infer_task=True, router_size=8, train_epochs=15)
+    finished, x, y = strategy.method._finished, x[600:1000], y[600:1000]
+    assert right(strategy.predict(x), y) > 0.78 > 0.65 > right(finished.router.by_class(finished.evidence(x)), y)
+
+
+def test_a_class_may_return_and_a_task_keeps_its_logits():
+    tasks, x, y = split((0, 1, 2), (2, 3), (0, 2, 4))
+    strategy = trained(OSNPlus, tasks[:1], fixed_head(), **INFER)
+    before = strategy.predict(x, 0)
+    strategy.train(tasks[1:])
+    assert right(strategy.predict(x), y) > 0.95 and torch.equal(strategy.predict(x, 0), before)
+    assert strategy.predict(x)[:, 5:].max() == -1000
+
+
+def test_only_the_likeliest_tasks_are_run():
+    tasks, x, _ = split(*[(0, 1)] * 6)
+    strategy, rows = trained(ONE, tasks, fixed_head(), **INFER, train_epochs=1), []
+    finished = strategy.method._finished
+    finished.routed(x, lambda own, task: rows.append(own) or strategy.predict(x[own], task))
+    assert torch.cat(rows).bincount().tolist() == [router.MAX_TASKS_RUN] * len(x)
+
+
+def test_the_router_is_counted_saved_undone_and_forgotten(tmp_path, monkeypatch):
+    tasks, x, y = split(*THIRDS)
+    strategy, resumed = trained(STILPlus, tasks[:2], fixed_head(), **INFER), build(STILPlus, fixed_head(), **INFER)
+    router_bytes = strategy.inference_bytes() - strategy.method._finished.store.nbytes()
+    assert 6 * 200 * 4 < router_bytes < 7 * 200 * 4 and strategy.training_bytes() > 2 * 200**2
+    strategy.save(tmp_path / "state")
+    resumed.load(tmp_path / "state")
+    before = strategy.predict(x)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(checks, "warn_if_dead", lambda _: 1 / 0)
+        strategy.train(tasks[2])
+    assert torch.equal(strategy.predict(x), before)
+    for each in (strategy, resumed):
+        each.train(tasks[2])
+    assert torch.equal(strategy.predict(x), resumed.predict(x))
+    assert torch.equal(pickle.loads(pickle.dumps(strategy.method._finished)).predict(x, None), strategy.predict(x))
+    strategy.forget(1)
+    assert set(strategy.predict(x).argmax(1).tolist()) == {0, 4, 8, 5, 6, 7}
+    strategy.train(tasks[1])
+    assert strategy.finished_tasks() == [0, 2, 3] and right(strategy.predict(x), y) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "body"),
+    [
+        ((2, 12, 40), "patches", lambda: [nn.Conv2d(2, 4, 3), nn.AdaptiveAvgPool2d(2), nn.Flatten()]),
+        ("tokens", "network", lambda: [nn.EmbeddingBag(30, 16)]),
+    ],
+)
+def test_images_and_tokens_are_routed_by_features_of_their_kind(shape, kind, body, tmp_path):
+    def model():
+        torch.manual_seed(0)
+        return Headed(nn.Sequential(*body()), 16)
+
+    tasks, x, y = split(*THIRDS, shape=shape)
+    strategy = trained(STILPlus, tasks, model(), **INFER)
+    assert strategy.method._finished.router.features["kind"] == kind and right(strategy.predict(x), y) > 0.9
+    strategy.save(tmp_path / "state")
+    assert torch.equal(load(tmp_path / "state", model())(x), strategy.predict(x))
+
+
+def test_a_regression_gets_the_likeliest_tasks_output():
+    x = torch.randn(200, 12) + 5 * (torch.arange(200) >= 100)[:, None]
+    tasks = stream(*(dataset(part, part[:, :1], targets=False) for part in x.split(100)))
+    strategy = trained(ONE, tasks, nn.Linear(12, 1), criterion=nn.MSELoss(), **INFER)
+    torch.testing.assert_close(strategy.predict(x), strategy.predict(x, torch.arange(200) // 100))
+
+
+def test_a_rare_class_is_kept_when_a_large_task_is_sampled(monkeypatch):
+    monkeypatch.setattr(routing, "MAX_SAMPLES", 20)
+    x, y = blobs(0, 900, classes=9)
+    rows = (y == 0) | (torch.arange(900) < 9)
+    strategy = trained(ONE, stream(dataset(x[rows], y[rows])), fixed_head(), **INFER)
+    assert strategy.method._finished.router.columns[0]["classes"] == list(range(9))
+
+
+def test_what_cannot_be_inferred_is_refused_with_the_fix(tmp_path):
+    tasks, x, _ = split(*THIRDS)
+    plain = trained(STILPlus, tasks[:1], fixed_head())
+    for attempt in (lambda: plain.train(tasks[1]), lambda: plain.predict(x), lambda: build(STIL, **INFER).predict(x)):
+        with pytest.raises(InputError, match="infer_task=True"):
+            attempt()
+    inferring = trained(STILPlus, tasks[:1], fixed_head(), **INFER)
+    for saved, loading in ((plain, inferring), (inferring, plain)):
+        saved.save(tmp_path / "state")
+        with pytest.raises(StateFileError, match=f"trained with infer_task={saved is inferring}"):
+            loading.load(tmp_path / "state")
+    with pytest.raises(InputError, match=r"torch\.as_tensor"):
+        inferring.predict(x.numpy())
+
+
+def test_new_classes_without_labels_or_infer_task_get_a_warning():
+    data = TensorDataset(*blobs(0, 400, classes=4))
+    with pytest.warns(UserWarning, match="new classes.*infer_task=True"):
+        trained(STIL, nc_benchmark(data, data, 2, task_labels=False).train_stream, fixed_head())
+
+
+def test_the_discriminant_from_sums_is_the_one_from_all_samples(monkeypatch):
+    monkeypatch.setattr(discriminant, "_STRIPE", 5)
+    monkeypatch.setattr(discriminant, "SHRINKAGE", 0)
+    x, y = blobs(0, 300, noise=3)
+    x = x @ torch.randn(12, 12, generator=torch.Generator().manual_seed(0)) + 20
+    _, means, scatter, rows = discriminant.summarise(zip(x.split(70), y.split(70), strict=True))
+    weights, biases = discriminant.solve(scatter, rows, means)
+    expected = LinearDiscriminantAnalysis(solver="lsqr").fit(x, y).predict_proba(x)
+    torch.testing.assert_close((x @ weights.T + biases).softmax(1), torch.tensor(expected).float(), atol=0.02, rtol=0)
+
+
+def test_the_random_features_owe_nothing_to_a_generator():
+    first = hashlib.shake_256(b"avalanche-ext router").digest(1)[0]
+    assert features.expanded(torch.ones(1, 1), 8)[0].tolist() == [float(bit) for bit in f"{first:08b}"]
+
+
+def test_a_strategys_own_forward_gets_the_inferred_task():
+    class Own(ONE):
+        def forward(self):
+            return self.model(self.mb_x, self.mb_task_id)
+
+    tasks, _, _ = split(*THIRDS)
+    strategy = trained(Own, tasks, **INFER)
+    x, y = data_of(tasks[2])
+    assert right(strategy.predict(x, 2), y) > 0.95

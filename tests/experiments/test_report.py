@@ -1,0 +1,91 @@
+import csv
+import json
+import shutil
+import subprocess
+
+import pytest
+from markdown_it import MarkdownIt
+
+from avalanche_ext.experiments import figures
+from avalanche_ext.experiments.cli import main
+from tests.helpers import FIXTURES
+
+AWKWARD = r"=a|b_c & 5% $x^2$ <i>\input{y} [z]*"
+
+
+def run(strategy, seed, acc, **settings):
+    figures = {"acc": acc, "bwt": 0.0, "fwt": None, "fwt_vs_one": None, "train_seconds": 2.0}
+    figures |= {"inference_bytes": 1000, "training_bytes": 2000, "accuracy_matrix": [[acc, 0.1], [acc, acc]]}
+    return {
+        "strategy": strategy,
+        "benchmark": "b",
+        "seed": seed,
+        "settings": {"protocol": "quick", "seed": seed, **settings},
+        **figures,
+    }
+
+
+@pytest.fixture
+def report(tmp_path):
+    def make(*files):
+        for index, runs in enumerate(files):
+            (tmp_path / f"{index}.json").write_text(
+                runs if isinstance(runs, str) else json.dumps({"format": 1, "runs": runs})
+            )
+        return main(
+            ["report", *(str(tmp_path / f"{index}.json") for index in range(len(files))), "--out", str(tmp_path)]
+        )
+
+    return make
+
+
+def test_means_deviations_and_paired_intervals_by_hand(report, tmp_path):
+    ones = [run("one", seed, acc) for seed, acc in enumerate((0.5, 0.6, 0.7))]
+    ours = [run("ours", seed, acc) for seed, acc in enumerate((0.51, 0.62, 0.73))]
+    assert report(ones + ours[:1], ours) == 0
+    # Differences of 1, 2 and 3 points: 2 ± 4.303 / √3.
+    figures = "62.00 ± 11.00 | 0.00 ± 0.00 | n/a | 2.00 ± 1.00 | 2.0 ± 0.0 | 1 | 2"
+    assert f"| ours | 3 | {figures} | n/a | +2.00 (-0.48 to +4.48) |" in (tmp_path / "table.md").read_text()
+    row = list(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))[1]
+    assert (float(row["acc_mean"]), row["fwt_mean"]) == (pytest.approx(0.62), "")
+    assert (tmp_path / "accuracy_matrices.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_names_stay_text_in_every_format(report, tmp_path):
+    assert report([run(AWKWARD, 0, 0.5), run("_one", 0, 0.6)]) == 0
+    tokens = MarkdownIt().enable("table").parse((tmp_path / "table.md").read_text())
+    assert [AWKWARD] in [[child.content for child in token.children] for token in tokens if token.children]
+    assert list(csv.reader((tmp_path / "table.csv").read_text().splitlines()))[1][0] == f"'{AWKWARD}"
+    escaped = r"=a\textbar{}b\_c \& 5\% \$x\textasciicircum{}2\$ "
+    escaped += r"\textless{}i\textgreater{}\textbackslash{}input\{y\} {[}z]{*} &"
+    assert escaped in (tmp_path / "table.tex").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="no LaTeX")
+def test_the_latex_table_compiles(report, tmp_path):
+    report([run(AWKWARD, 0, 0.5), run("[one]", 0, 0.6), run("[one]", 1, 0.7)])
+    document = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
+    (tmp_path / "paper.tex").write_text(document)
+    assert subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ([run("one", 1, 0.5, epochs=9)], "protocols differ in epochs (3 and 9)"),
+        ([run("one", 0, 0.6, epochs=3)], "two different results for seed 0"),
+        ([run("one", 1, "0.5", epochs=3)], "not a number"),
+        ('{"format": 2, "runs": []}', "newer format"),
+        ('{"format": 1, "runs": [', "cut short"),
+    ],
+)
+def test_what_cannot_be_merged_is_refused(report, tmp_path, capsys, second, message):
+    assert report([run("one", 0, 0.5, epochs=3)], second) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "table.md").exists()
+
+
+def test_a_result_file_of_format_1_is_reported_whole(tmp_path):
+    assert main(["report", str(FIXTURES / "results-1.json"), "--out", str(tmp_path)]) == 0
+    assert len((tmp_path / "table.md").read_text().splitlines()) == 2 + 3
+    assert {path.stem for path in tmp_path.glob("*.png")} == set(figures.FIGURES)

@@ -1,0 +1,115 @@
+"""STIL's equations, one at a time, against plain formulas."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from avalanche.core import SupervisedPlugin
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from avalanche_ext import GPM
+from avalanche_ext.core import subspace
+from avalanche_ext.core.null_space import NullSpace
+from avalanche_ext.methods.stil.bases import new_basis
+from avalanche_ext.methods.stil.detector import calibrated_distance, printed_rule, wasserstein
+from avalanche_ext.methods.stil.projection import OrthogonalSteps, ProjectedWeight
+from avalanche_ext.methods.stil.transfer import similarity_loss
+from tests.helpers import blob_stream, data_of, gram_of, orthonormal, part_of, seeds, trained
+
+
+@given(seeds, st.integers(3, 40), st.floats(0.5, 0.999), st.booleans())
+def test_bases_equal_those_of_a_direct_svd(seed, samples, energy, wide):
+    torch.manual_seed(seed)
+    known = torch.zeros(14, 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(subspace, "MAX_DENSE_WIDTH", 4 if wide else 100)
+        for _ in range(2):
+            rows = (torch.randn(samples, 14) * 0.7 ** torch.arange(14)) @ orthonormal(14, 14)
+            found = new_basis(gram_of(rows), energy, known[None])[0]
+            inside = rows @ known @ known.T  # Eq. 19
+            _, values, vectors = torch.linalg.svd((rows - inside).double(), full_matrices=False)
+            held = [inside.square().sum() + values[:k].square().sum() for k in range(len(values) + 1)]
+            rank = next(k for k, value in enumerate(held) if value >= energy * rows.square().sum())  # Eq. 20
+            assert found.shape[1] == rank
+            torch.testing.assert_close(found @ found.T, (vectors[:rank].T @ vectors[:rank]).float(), atol=2e-3, rtol=0)
+            known = torch.cat([known, found], dim=1)
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+def test_the_calibrated_distance_is_steady_in_few_dimensions(dimensions):
+    pairs = torch.randn(60, 2, 300, dimensions)
+    assert sum(calibrated_distance(a, b) < 0.1 for a, b in pairs) >= 0.95 * len(pairs)
+    assert min(calibrated_distance(a, b + 1) for a, b in pairs[:10]) > 0.1
+
+
+@pytest.mark.parametrize("batch", [3, 120])
+@pytest.mark.parametrize(("width", "rank"), [(10, 4), (10, 8), (400, 190), (400, 210)])
+def test_projecting_inputs_or_the_gradient_gives_the_same_step(batch, width, rank):
+    layer, basis, x = nn.Linear(width, 100), orthonormal(width, rank), torch.randn(batch, width, requires_grad=True)
+    plain = torch.autograd.grad(layer(x).square().sum(), [layer.weight, layer.bias, x])
+    projected = ProjectedWeight(layer.weight, NullSpace(basis[None]), layer)
+    projected.before_backward()
+    layer(x).square().sum().backward()
+    projected.project_gradient()
+    projected.release()
+    expected = [plain[0] - plain[0] @ basis @ basis.T, *plain[1:]]
+    torch.testing.assert_close([layer.weight.grad, layer.bias.grad, x.grad], expected, atol=1e-3, rtol=1e-4)
+    assert "forward" not in vars(layer)
+
+
+@given(seeds)
+def test_wasserstein_is_the_cheapest_matching(seed):
+    torch.manual_seed(seed)
+    a, b = torch.randn(5, 3), torch.randn(5, 3)
+    cheapest = min(float((a - b[list(p)]).square().sum(1).mean()) for p in itertools.permutations(range(5)))
+    assert wasserstein(a, b) == pytest.approx(cheapest, rel=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
+def test_calibrated_distance_has_no_scale(scale):
+    a, same, other = torch.randn(3, 200, 20)
+    assert abs(calibrated_distance(scale * a, scale * same)) < 0.05
+    assert calibrated_distance(scale * a, scale * (other + 1)) == pytest.approx(
+        calibrated_distance(a, other + 1), rel=1e-3
+    )
+    assert calibrated_distance(scale * a, scale * (other + 1)) > 0.5
+
+
+def test_constant_or_scarce_features_are_never_similar():
+    assert calibrated_distance(torch.zeros(20, 3), torch.zeros(20, 3)) == math.inf
+    assert calibrated_distance(torch.randn(3, 3), torch.randn(20, 3)) == math.inf
+
+
+def test_printed_rule_by_hand():
+    # Shares: 0.5, 0.3, 0.2 before, and 0.1, 0.2, 0.7 now.
+    assert printed_rule([5, 3, 2], [2, 4, 14], threshold=0.3) == [False, True, False]
+
+
+def test_similarity_loss_matches_its_definition_and_its_gradient_lies_in_the_basis():
+    weight, basis = torch.randn(6, 10, requires_grad=True), orthonormal(10, 5)
+    parts = [basis[:, :2], basis[:, 2:3]]
+    loss = similarity_loss(weight, basis[None], [part[None] for part in parts])
+    cosines = [torch.cosine_similarity(weight @ basis @ basis.T, weight @ b @ b.T).mean() for b in parts]
+    torch.testing.assert_close(loss, sum(-((1 + c) / 2).log() for c in cosines) / 2)
+    loss.backward()
+    assert weight.grad.norm() > 0.01
+    assert NullSpace(basis[None]).project(weight.grad).norm() < 1e-6
+
+
+def test_a_layer_that_steps_freely_is_back_in_the_null_space_every_sixteen_steps():
+    class Watch(SupervisedPlugin):
+        def after_update(self, strategy, **kwargs):
+            for weight in part_of(strategy, OrthogonalSteps).projected.values():
+                leaks.append(float(((weight.weight.detach() - weight.start) @ x.T).abs().max()))
+
+    leaks, experiences = [], blob_stream((0, 1), shape=(400,), samples=160)
+    model, (x, _) = nn.Sequential(nn.Linear(400, 40), nn.ReLU(), nn.Linear(40, 3)), data_of(experiences[0])
+    options = {"train_mb_size": 8, "train_epochs": 1, "energy": 1, "plugins": [Watch()]}
+    strategy = trained(GPM, experiences[:1], model, optimizer=lambda p: torch.optim.SGD(p, 0.05), **options)
+    before = strategy.predict(x, 0)
+    strategy.train(experiences[1])
+    assert leaks[15] < 1e-4 < 1e-2 < min(leaks[:15])
+    torch.testing.assert_close(strategy.predict(x, 0), before, atol=1e-4, rtol=0)
