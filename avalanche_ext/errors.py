@@ -1,6 +1,6 @@
 """What this package raises. Every message names the cause and the fix."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 
 
@@ -22,6 +22,24 @@ class DivergedError(FloatingPointError):
 
 class NoRoomWarning(UserWarning):
     """Earlier tasks have used up a layer."""
+
+
+def is_machine_failure(error: BaseException) -> bool:
+    """Whether memory ran out or a device failed. That says nothing about a model or a file, so nobody may catch it."""
+    signs = ("out of memory", "can't allocate memory", "CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS")
+    is_torchs = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_torchs or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+def refusal_of(run: Callable[[], object]) -> Exception | None:
+    """Tries the user's code on something that it may not take, and returns the error with which it refuses."""
+    try:
+        run()
+    except Exception as error:
+        if is_machine_failure(error):
+            raise
+        return error
+    return None
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

@@ -15,6 +15,7 @@ from avalanche_ext.errors import StateFileError
 _REMOVED = {
     "compat": "batches heads loop optimizers",
     "core": "memory slots",
+    "evaluation": "accuracy",
     "parts": "backward_transfer bases detector distillation fixed_tensors flat_minima fresh_statistics held_out "
     "old_inputs orthogonal own_parts part rehearsal related rounded_changes routing similarity_loss starts subnetworks",
     "plugins": "backward_transfer blend callbacks dead_network detector dispatch flat_minima fresh_statistics held_out "

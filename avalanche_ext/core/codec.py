@@ -11,6 +11,7 @@ from torch import Tensor
 from avalanche_ext.errors import StateFileError
 
 TASKS_PER_SYMBOL = 8
+MAX_RATIO = 1032  # Deflate cannot pack more symbols than this into a byte.
 
 
 def encode(symbols: Tensor) -> bytes:

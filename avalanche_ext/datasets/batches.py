@@ -82,10 +82,10 @@ def read(dataset: AvalancheDataset, indices: Tensor, batch_size: int) -> Iterato
     return read_rows(dataset, indices.split(batch_size))
 
 
-def read_rows(dataset: AvalancheDataset, batches: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+def read_rows(dataset: AvalancheDataset, batches: Sequence[Tensor], usual_size: int = 2) -> Iterator[Sequence[Tensor]]:
     fetch = batch_fetcher(dataset)
     for part in batches:
-        yield fetch(part) if fetch else collate(dataset, part.tolist())
+        yield fetch(part) if fetch else collate(dataset, part.tolist(), usual_size)
 
 
 def _compile(node: Any, group: str | None) -> Fetch:

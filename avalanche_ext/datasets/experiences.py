@@ -15,11 +15,19 @@ from torch import Tensor
 from avalanche_ext.datasets.batches import attribute_values, read
 from avalanche_ext.datasets.collating import collate
 from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.nests import tensors_in
 from avalanche_ext.inspection.targets import is_id_column
+
+MAX_CLASS_ID = 2**20
 
 
 def as_list(experiences: Any) -> list[Any]:
     return list(experiences) if isinstance(experiences, Iterable) else [experiences]
+
+
+def require_samples(experience: Any) -> None:
+    if not len(experience.dataset):
+        raise InputError(f"Experience {experience.logging().current_experience} is empty. Leave it out of the stream.")
 
 
 def labels_in_samples(experience: Any, expect_mixed: bool) -> Tensor | None:
@@ -29,14 +37,13 @@ def labels_in_samples(experience: Any, expect_mixed: bool) -> Tensor | None:
     length. It counts as labels only if the experience names them, or if the caller expects tasks to be mixed.
     """
     dataset = experience.dataset
-    if not len(dataset):
-        raise InputError(f"Experience {experience.logging().current_experience} is empty. Leave it out of the stream.")
+    require_samples(experience)
     if hasattr(dataset, "targets_task_labels"):
         return attribute_values(dataset.targets_task_labels)
     first = collate(dataset, [0])
     if len(first) < 3 or not is_id_column(first[-1]):
         return None
-    column = _column(dataset, -1)
+    column = torch.cat([batch[-1] for batch in _batches(dataset)])
     present, named = set(column.tolist()), set(getattr(experience, "task_labels", ()))
     return column if (present == named if named else len(present) == 1 or expect_mixed) else None
 
@@ -52,11 +59,22 @@ def task_labels(experience: Any) -> list[int]:
 
 
 def classes(experience: Any) -> list[int]:
-    return classes_of(experience.dataset).unique().tolist()
+    """The class ids that a growing head needs. A negative id marks a sample that the criterion ignores."""
+    found = [int(class_id) for class_id in classes_of(experience.dataset).unique() if class_id >= 0]
+    if found and found[-1] > MAX_CLASS_ID:
+        raise InputError(
+            f"A sample has the class {found[-1]}, and a head grows a row for every id up to it. Number the classes "
+            f"from 0, up to {MAX_CLASS_ID:,}."
+        )
+    return found
 
 
 def classes_of(dataset: AvalancheDataset) -> Tensor:
-    return attribute_values(dataset.targets) if hasattr(dataset, "targets") else _column(dataset, 1)
+    """Each sample's class. For a soft label, that is its likeliest."""
+    if hasattr(dataset, "targets"):
+        return attribute_values(dataset.targets)
+    targets = (batch[1] for batch in _batches(dataset))
+    return torch.cat([y.argmax(1) if y.is_floating_point() and y.dim() == 2 else y.flatten() for y in targets])
 
 
 def by_task(experience: Any, expect_mixed: bool = False) -> dict[int, Any]:
@@ -76,6 +94,18 @@ def of_task(dataset: AvalancheDataset, task: int) -> AvalancheDataset:
     return dataset if own.all() else dataset.subset(own.nonzero().flatten().tolist())
 
 
+def have_same_samples(a: AvalancheDataset, b: AvalancheDataset) -> bool:
+    """Judged by their lengths and by a few samples."""
+
+    def some(dataset: AvalancheDataset) -> list[Tensor]:
+        return list(tensors_in([dataset[at] for at in torch.linspace(0, len(dataset) - 1, 8).long().tolist()]))
+
+    if len(a) != len(b):
+        return False
+    first, second = some(a.eval()), some(b.eval())
+    return len(first) == len(second) > 0 and all(map(torch.equal, first, second))
+
+
 def part_of(experience: Any, chosen: Tensor, label: int) -> DatasetExperience:
     whole = experience.logging()
     subset = experience.dataset.subset(chosen.nonzero().flatten().tolist())
@@ -85,5 +115,5 @@ def part_of(experience: Any, chosen: Tensor, label: int) -> DatasetExperience:
     return part
 
 
-def _column(dataset: AvalancheDataset, index: int) -> Tensor:
-    return torch.cat([batch[index].flatten() for batch in read(dataset.eval(), torch.arange(len(dataset)), 256)])
+def _batches(dataset: AvalancheDataset) -> Iterable[Any]:
+    return read(dataset.eval(), torch.arange(len(dataset)), 256)

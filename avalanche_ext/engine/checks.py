@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_ext.core.seeding import private_randomness
+from avalanche_ext.datasets.experiences import classes_of
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.samples import TaskData
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Passes, Trial
+from avalanche_ext.errors import InputError, refusal_of
 from avalanche_ext.inspection.attributes import (
     Attributes,
     Logits,
@@ -33,17 +35,41 @@ def example_batch(heads: Heads, passes: Passes, data: TaskData) -> Batch:
     """Two samples or, for a model that takes no other size, a training batch. `data` is told which."""
     check_copyable(heads.tensors(passes.task))
     example, size = data.sample(2), data.largest_batch(with_gradients=True)
+    if not any(True for _ in tensors_in(example[1])) and passes.targets.need_tensors:
+        raise InputError(
+            f"The targets are no numbers, but such as {example[1][0]!r}. Number the classes from 0, in the dataset or "
+            "in its collator."
+        )
     if size == 1:
         return take_rows(example, slice(1))
-    trial = Trial(heads.copy(passes.task, {}), passes, data)
+    trial, rows = Trial(heads.copy(passes.task, {}), passes, data), []
     with private_randomness(data.device):
-        try:
-            if row_count(logits_of(trial.run(example))) >= row_count(example):
-                return example
-        except (RuntimeError, AssertionError, ValueError):
-            pass
-        data.fixed_size = size
-        return data.split(example, size)[0]
+        refusal_of(lambda: rows.append(row_count(logits_of(trial.run(example)))))
+    if rows and rows[0] >= row_count(example):
+        return example
+    data.fixed_size = size
+    example = data.split(example, size)[0]
+    try:
+        with private_randomness(data.device):
+            trial.run(example)
+    except Exception as error:
+        error.add_note(
+            "This happened as the method ran the model on a sample of the task, as evaluation would. If a plugin "
+            "prepares the batches for training, have it do the same in before_eval_forward."
+        )
+        raise
+    return example
+
+
+def check_classes(task: CurrentTask) -> None:
+    """Refuses a class that the head lacks, if the dataset lists its classes. On a GPU it would end the process."""
+    targets, dataset = task.passes.targets, task.data.dataset
+    if hasattr(dataset, "targets") and targets.are_classes(task.passes.example[1]) and task.passes.are_direct:
+        with private_randomness(task.store.device):
+            listed = classes_of(dataset)
+            listed = listed.where(targets.counted(listed), 0)
+            batch = next(task.data.batches_of(torch.stack([listed.argmin(), listed.argmax()]), 2))
+            targets.require_outputs_for(batch[1], task.trial().run(batch[:1]))
 
 
 def examine_model(heads: Heads, passes: Passes, data: TaskData, trained: Collection[str]) -> Plan:

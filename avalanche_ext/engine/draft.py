@@ -70,15 +70,14 @@ class Draft:
         for name in outline.attributes.keys() & as_built.keys():
             changed = {key: value for key, value in as_built[name].items() if key in outline.attributes[name]}
             first[name] = first.get(name, {}) | changed
+        checks = before.fingerprints.items()  # None marks a task that can have none, however its weights move.
         self._finished = replace(
             before,
             store=store,
             outlines={**before.outlines, self._label: outline},
             history=[*before.history, visit],
             attributes=first,
-            fingerprints={}
-            if others_moved
-            else {t: kept for t, kept in before.fingerprints.items() if t != self._label},
+            fingerprints={t: kept for t, kept in checks if t != self._label and (kept is None or not others_moved)},
         )
 
     def _exact(self, name: str, value: Tensor) -> Exact:

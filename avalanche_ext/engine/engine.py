@@ -1,5 +1,6 @@
 """Takes one task after another from data to stored bytes, and undoes one that fails."""
 
+import math
 import threading
 import warnings
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from avalanche_ext.engine.runner import ModelRunner, require_finite
 from avalanche_ext.engine.samples import TaskData
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Passes
-from avalanche_ext.errors import InputError, UnsafeModelError
+from avalanche_ext.errors import InputError, UnsafeModelError, is_machine_failure
 from avalanche_ext.inspection.attributes import plain_attributes
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Plan, Role
@@ -55,6 +56,8 @@ class Engine:
         self.task: CurrentTask | None = None
         self.as_built = plain_attributes(self.heads.tensors(0))
         self._opened: _Opened | None = None
+        self._last_opened: _Opened | None = None  # of the task just stored, until the host says that all went well
+        self._has_warned_of_no_check = False
         self._trained_by: int | None = None  # the thread whose task is trained, but not yet stored
         self._norms: list[float] = []  # of the weights as we last left them, to notice another plugin's change
 
@@ -90,6 +93,7 @@ class Engine:
         draft = Draft(self.finished, label, self.plan["initial"])
         task = self.task = CurrentTask(self.host, self.heads, self.plan, passes, data, draft, self._opened.unlabelled)
         self._load_start(task)
+        checks.check_classes(task)
         self.run(Part.choose_start)
         self.run(Part.begin)
         self.host.require_same_on_all_processes(f"the start of task {label}", task.tensors.values())
@@ -146,6 +150,19 @@ class Engine:
             self.restore(opened.progress)
             opened.backup.restore()
 
+    def confirm(self) -> None:
+        """The task that was last stored is final."""
+        self._last_opened = None
+
+    @property
+    def can_take_back(self) -> bool:
+        return self._last_opened is not None
+
+    def take_back(self) -> None:
+        """Undoes the task that was last stored, so that it can be trained again in the same place."""
+        self._opened = self._last_opened
+        self.undo()
+
     def progress(self) -> Progress:
         """All that has been learnt, as of the last finished task."""
         if self._opened is not None:
@@ -158,16 +175,25 @@ class Engine:
         self.parts.restore(progress.parts)
         self.host.restore_schedule(progress.schedule)
         self.host.seed, self.finished, self.plan, self._norms = progress.seed, progress.finished, progress.plan, []
+        self._last_opened = None
 
     def forget(self, label: int) -> None:
+        """Removes a finished task or, if anything fails, leaves all as it was."""
         before = self.progress()
-        finished = before.finished_without(label, self.heads)
-        self.parts.run(Part.forget, label)
-        reset_model(self.heads, before, label)
-        head = unused_head(self.heads, finished) if label == 0 else before.unused_head
-        states = self.parts.states() if finished.store.tasks else {}
-        self.restore(progress := replace(before, finished=finished, parts=states, unused_head=head))
-        show_latest_task(self.heads, progress)
+        backups = [ModelBackup(self.heads, before, task) for task in {0, before.finished.store.labels[-1]}]
+        try:
+            finished = before.finished_without(label, self.heads)
+            self.parts.run(Part.forget, label)
+            reset_model(self.heads, before, label)
+            head = unused_head(self.heads, finished) if label == 0 else before.unused_head
+            states = self.parts.states() if finished.store.tasks else {}
+            show_latest_task(self.heads, progress := replace(before, finished=finished, parts=states, unused_head=head))
+            self.restore(progress)
+        except BaseException:
+            self.restore(before)
+            for backup in backups:
+                backup.restore()
+            raise
         finished.store.drop_unused_values()
 
     def _load_start(self, task: CurrentTask) -> None:
@@ -178,7 +204,21 @@ class Engine:
                 f"{', '.join(resized)} changed shape, but earlier tasks share it. Let only Avalanche's classifiers "
                 "grow, or use ONE."
             )
+        latest = task.store.tasks[task.earlier[-1]] if task.earlier else {}
+        if removed := [name for name in latest if name not in tensors]:
+            warnings.warn(
+                f"The model no longer has {', '.join(removed[:3])}, which earlier tasks use, so save() will refuse. "
+                "Keep the old layers in the model, or use Avalanche's save_checkpoint.",
+                stacklevel=2,
+            )
         if task.returning:
+            stored = {name: kept.form(task.store)[0] for name, kept in task.store.tasks[task.label].items()}
+            fitting = [n for n in tensors.parameters if n in stored and not self.heads.in_head(n)]
+            if smaller := [name for name in fitting if math.prod(stored[name]) > tensors[name].numel()]:
+                raise UnsafeModelError(
+                    f"Task {task.label} was trained with a larger {smaller[0]} than the model now has. Give the model "
+                    f"that layer again, in the shape {tuple(stored[smaller[0]])}, before training the task further."
+                )
             task.inherit(task.label, [name for name in tensors if task.role(name) != Role.CLASSES])
         elif task.earlier:
             tensors.assign(shared)
@@ -189,6 +229,7 @@ class Engine:
         assert self._opened is not None and self.task is not None
         task, draft, label = self.task, self.task.draft, self.task.label
         others_moved = any(part.moves_finished_tasks for part in self.parts)
+        self._free_training_memory()
         with torch.no_grad():
             if self._weight_norms() != self._norms:
                 self.run(Part.finish)
@@ -201,11 +242,22 @@ class Engine:
         draft.add_task(store, outline, self._opened.visit, self.as_built, others_moved)
         self.run(Part.after_storing)
         self.host.require_same_on_all_processes(f"the end of task {label}", task.tensors.values())
-        checks.warn_if_dead(task)
-        with private_randomness(self.runner.device):
-            checks.check_earlier_tasks(self.finished, draft.finished, label, others_moved)
-            draft.finished.record(label)
-        self.finished = draft.finished
+        try:
+            checks.warn_if_dead(task)
+            with private_randomness(self.runner.device):
+                checks.check_earlier_tasks(self.finished, draft.finished, label, others_moved)
+                reason = draft.finished.record(label)
+        except Exception as error:
+            if is_machine_failure(error):  # The task is whole. The checks that are left run when it is next used.
+                self._publish(draft.finished)
+            raise
+        self._publish(draft.finished)
+        if reason is not None and not self._has_warned_of_no_check:
+            self._has_warned_of_no_check = True
+            warnings.warn(f"A later change of task {label} would go unnoticed, because {reason}.", stacklevel=2)
+
+    def _publish(self, finished: FinishedTasks) -> None:
+        self.finished, self._last_opened = finished, self._opened
         self._close()
         self._norms = self._weight_norms()
 
@@ -219,5 +271,8 @@ class Engine:
         self._opened = self.task = self._trained_by = None
         self.parts.run(Part.release)
         self.finished.store.drop_unused_values()
+        self._free_training_memory()
+
+    def _free_training_memory(self) -> None:
         self.heads.model.zero_grad()
         self.host.optimizer.state.clear()

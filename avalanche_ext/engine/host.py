@@ -45,6 +45,9 @@ class Host(Protocol):
     def calls_model_directly(self) -> bool:
         """Whether the outputs depend on a batch's inputs alone. A user's `forward` may read its other columns."""
 
+    def prepared(self, batch: Batch) -> Batch:
+        """A batch that was read from the data, as the model receives it in evaluation."""
+
     def rows_of(self, task: int) -> Batch | None:
         """The task's rows of the step's batch, or None if it has none."""
 

@@ -14,6 +14,7 @@ from avalanche_ext.inspection.heads import Heads, TaskDescription, grow
 from avalanche_ext.inspection.roles import Plan
 from avalanche_ext.inspection.structure import Structure
 from avalanche_ext.inspection.tensors import copy_of
+from avalanche_ext.serving.files import visits_that_count
 from avalanche_ext.serving.finished import FinishedTasks
 
 
@@ -30,18 +31,16 @@ class Progress:
         return {key: value for key, value in vars(self).items() if key != "finished"}
 
     def finished_without(self, label: int, heads: Heads) -> FinishedTasks:
-        """Shared weights that no other task's mask uses go back to their initial values."""
-        store, history = self.finished.store.without(label), self.finished.history
-        if self.plan is not None:
-            used = {
-                name: store.masks.union(name).to(store.device) for name in store.masks.shapes if name in store.shared
-            }
-            freed = {name: store.shared[name].where(mask, self.plan["initial"][name]) for name, mask in used.items()}
-            store = replace(store, shared={**store.shared, **freed})
+        """Shared weights that no other task's mask uses go back to their initial values, or to zero without those."""
+        store, history, freed = self.finished.store.without(label), self.finished.history, {}
+        for name in store.masks.shapes.keys() & store.shared.keys():
+            initial = self.plan["initial"][name] if self.plan else 0
+            freed[name] = store.shared[name].where(store.masks.union(name).to(store.device), initial)
+        store = replace(store, shared={**store.shared, **freed})
         # A single growing head owes its size to every task, so there the visits stay.
         if heads.multi_heads or not heads.grows or not store.tasks:
             history = [visit for visit in history if visit["task"] in store]
-        return replace(self.finished.without(label, store), history=history)
+        return replace(self.finished.without(label, store), history=visits_that_count(history, store))
 
 
 def unused_head(heads: Heads, finished: FinishedTasks) -> Values:

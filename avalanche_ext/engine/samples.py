@@ -6,7 +6,7 @@ import torch
 from avalanche.benchmarks.utils import AvalancheDataset
 from torch import Tensor
 
-from avalanche_ext.datasets.batches import read, read_rows
+from avalanche_ext.datasets.batches import read_rows
 from avalanche_ext.datasets.collating import collate
 from avalanche_ext.datasets.experiences import of_task
 from avalanche_ext.engine.host import Batch, Host
@@ -40,22 +40,29 @@ class TaskData:
     def affordable(self, count: int, dataset: AvalancheDataset | None = None) -> int:
         """Returns `count`, or fewer where that many samples would take too much memory."""
         dataset = self.dataset if dataset is None else dataset
-        nbytes = sum(tensor.nbytes for tensor in tensors_in(collate(dataset, [0])[0]))
+        nbytes = sum(tensor.nbytes for tensor in tensors_in(collate(dataset, [0], self._host.batch_sizes[0])[0]))
         return min(count, max(16, MAX_SAMPLE_BYTES // max(1, nbytes)))
 
     def sample(self, count: int, dataset: AvalancheDataset | None = None) -> Batch:
         """Up to `count` samples, in one batch."""
         dataset = self.dataset if dataset is None else dataset.eval()
         count = self.affordable(count, dataset)
-        return to_device(list(next(read(dataset, torch.randperm(len(dataset))[:count], count))), self.device)
+        return next(self._read(dataset, [torch.randperm(len(dataset))[:count]]))
+
+    def labelled_sample(self, count: int, dataset: AvalancheDataset | None = None) -> Batch:
+        """As `sample`, without the samples whose class the criterion ignores."""
+        return self._host.targets.counted_rows(self.sample(count, dataset))
 
     def batches(self, count: int, most: int, with_gradients: bool = False) -> Iterator[Batch]:
         """Up to `count` samples, in batches of at most `most`."""
         return self.batches_of(torch.randperm(len(self.dataset))[:count], most, with_gradients)
 
     def batches_of(self, order: Tensor, most: int, with_gradients: bool = False) -> Iterator[Batch]:
-        for batch in read_rows(self.dataset, [order[rows] for rows in self._rows(len(order), most, with_gradients)]):
-            yield to_device(list(batch), self.device)
+        return self._read(self.dataset, [order[rows] for rows in self._rows(len(order), most, with_gradients)])
+
+    def _read(self, dataset: AvalancheDataset, batches: list[Tensor]) -> Iterator[Batch]:
+        for batch in read_rows(dataset, batches, usual_size=self._host.batch_sizes[0]):
+            yield self._host.prepared(to_device(list(batch), self.device))
 
     def split(self, batch: Batch, most: int) -> list[Batch]:
         """For a model that takes one size only, the last batch is filled up with the first rows."""

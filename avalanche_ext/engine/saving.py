@@ -17,7 +17,7 @@ from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving import files
 from avalanche_ext.serving.files import without_frozen
-from avalanche_ext.serving.finished import Outline
+from avalanche_ext.serving.finished import FinishedTasks, Outline
 from avalanche_ext.store.file import FORMAT, save_tree
 from avalanche_ext.store.migrations import migrated
 from avalanche_ext.store.tasks import Store
@@ -26,7 +26,7 @@ PathLike = str | os.PathLike[str]
 
 
 def save(
-    progress: Progress,
+    engine: Engine,
     method: str,
     arguments: dict[str, Any],
     path: PathLike,
@@ -36,6 +36,7 @@ def save(
     target = Path(path).expanduser()
     if target.is_dir():
         raise InputError(f"Cannot save to {path}: it is a folder. Give a file name.")
+    progress = engine.progress()
     tree = {
         "method": method,
         "arguments": arguments,
@@ -43,7 +44,26 @@ def save(
         "finished": files.as_tree(progress.finished),
         "training": None if inference_only or progress.plan is None else progress.training_tree(),
     }
+    _require_loadable(engine, progress.finished, tree["finished"])
     save_tree(tree if frozen_weights else without_frozen(tree, _as_built(progress)), target)
+
+
+def _require_loadable(engine: Engine, finished: FinishedTasks, tree: Any) -> None:
+    """A file is opened with one model for all tasks. If layers were replaced, we try that before the old file goes."""
+
+    def layers(model: NamedTensors) -> set[tuple[str, type]]:
+        return {(name, type(module)) for name, module in model.modules.items()}
+
+    last = layers(finished.outlines[finished.store.labels[-1]].model)
+    if all(layers(outline.model) <= last for outline in finished.outlines.values()):
+        return
+    try:
+        files.from_tree(tree, engine.heads.model, engine.runner.device)
+    except StateFileError as error:
+        raise InputError(
+            f"Nothing was saved, because the model has changed between tasks, and the file could not be loaded: "
+            f"{str(error).partition('. ')[0]}. Keep the old layers in the model, or use Avalanche's save_checkpoint."
+        ) from None
 
 
 def _as_built(progress: Progress) -> Values:

@@ -15,6 +15,7 @@ from avalanche_ext.inspection.heads import Heads
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Plan, Role
 from avalanche_ext.inspection.tensors import owner
+from avalanche_ext.serving.fingerprints import form_of, sample_shapes
 from avalanche_ext.store.encodings import Encoding, unmasked
 from avalanche_ext.store.tasks import Store
 
@@ -63,14 +64,33 @@ class CurrentTask:
         left_out = set() if with_head else set(map(owner, self.names(Role.HEAD)))
         return [layer for layer in self.call_order if layer in holders - left_out]
 
-    def without_head(self, values: Values) -> Values:
+    def without_head(self, values: Mapping[str, Tensor]) -> Values:
         return {name: value for name, value in values.items() if self.role(name) not in (Role.HEAD, Role.CLASSES)}
+
+    def alike(self, values: Mapping[str, Tensor]) -> Values:
+        """Those of `values` that fit the live model, some of whose layers may have been replaced or resized since."""
+        return {n: value for n, value in values.items() if n in self.tensors and value.shape == self.tensors[n].shape}
 
     def trial(self, values: Mapping[str, Tensor] | None = None, of: int | None = None) -> Trial:
         """A copy of the live model, or `of` a finished task, with `values` in place of its own tensors."""
         if of is None:
             return Trial(self._heads.copy(self.label, values or {}), self.passes, self.data)
         return Trial(self.draft.finished.copy(of, values or {}), replace(self.passes, task=of), self.data)
+
+    def fits(self, other: int) -> bool:
+        """Whether a finished task's network can take this task's inputs.
+
+        One with layers of other shapes is not even tried: an index past its embedding would end a GPU's process.
+        """
+        stored = self.store.tasks[other]
+        body = [name for name in self.without_head(self.tensors.parameters) if name in stored]
+        if any(stored[name].form(self.store)[0] != list(self.tensors[name].shape) for name in body):
+            return False
+        return self.has_inputs_like(other) or self.trial(of=other).accepts(self.passes.example)
+
+    def has_inputs_like(self, other: int) -> bool:
+        outline = self.draft.finished.outlines.get(other)
+        return outline is not None and sample_shapes(outline.inputs) == sample_shapes(form_of(self.passes.example[0]))
 
     # Where training stands
 

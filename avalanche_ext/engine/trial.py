@@ -1,5 +1,6 @@
 """The passes that a method runs beside the step's own: on the live model, or on a private copy with other weights."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -11,6 +12,7 @@ from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.engine.host import Batch, Host
 from avalanche_ext.engine.runner import ModelRunner
 from avalanche_ext.engine.samples import TaskData
+from avalanche_ext.errors import refusal_of
 from avalanche_ext.inspection.capture import collect_grams, layer_features
 from avalanche_ext.inspection.heads import joined
 from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, row_count, take_rows
@@ -92,15 +94,19 @@ class Trial:
     def loss(self, batch: Batch) -> float:
         if self._passes.have_own_loss:  # A language model's logits are too large to join.
             parts = self._data.split(batch, MAX_BATCH)
-            return fmean(
-                [float(self._passes.loss(part, self.run(part))) for part in parts], list(map(row_count, parts))
-            )
+            losses = [(float(self._passes.loss(part, self.run(part))), row_count(part)) for part in parts]
+            # A part whose targets are all ignored has no loss.
+            return fmean(*zip(*([pair for pair in losses if not math.isnan(pair[0])] or losses), strict=True))
         return float(self._passes.loss(batch, self.outputs(batch)))
 
     def class_scores(self, batch: Batch) -> Tensor | None:
         """The logits (samples, classes), or None if the batch is no classification problem."""
         logits = logits_of(self.outputs(batch)) if self._passes.targets.are_classes(batch[1]) else None
         return logits if logits is not None and logits.dim() == 2 and logits.shape[1] > 1 else None
+
+    def accepts(self, batch: Batch) -> bool:
+        """Whether this network can run on inputs that were meant for another task's."""
+        return refusal_of(lambda: self.run(self._data.split(batch, 2)[0])) is None
 
     def features(self, layers: Iterable[str], batch: Batch) -> dict[str, Tensor]:
         """Each layer's input, as (samples, features)."""

@@ -7,7 +7,7 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 
 from avalanche_ext.evaluation import scores
-from avalanche_ext.evaluation.accuracy import Accuracy
+from avalanche_ext.inspection.accuracy import Accuracy
 from avalanche_ext.inspection.nests import row_count
 from avalanche_ext.inspection.targets import Targets
 

@@ -4,8 +4,6 @@ import hashlib
 import inspect
 import json
 import math
-import pkgutil
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,15 +48,6 @@ class Stream:
         return self.scored[0].origin_stream.name
 
 
-def resolve(kind: str, name: str, known: dict[str, catalog.Entry]) -> Callable[..., Any]:
-    if str(Path.cwd()) not in sys.path:  # An installed command does not look in the current folder.
-        sys.path.append(str(Path.cwd()))
-    try:
-        return pkgutil.resolve_name(known[name].path if name in known else name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"Cannot import the {kind} {name} ({error}). Write it as package.module.name.") from None
-
-
 def _call(name: str, make: Callable[..., Any], offered: dict[str, Any], given: dict[str, Any]) -> Any:
     """Pass all that is `given`, and whatever is `offered` that `make` names."""
     signature = inspect.signature(make)
@@ -76,7 +65,7 @@ def build_benchmark(run: Run, seed: int) -> Any:
 
 @lru_cache(maxsize=1)
 def _benchmark(name: str, data: str | None, tasks: int | None, seed: int, scenario: str, arguments: str) -> Any:
-    make, given = resolve("benchmark", name, catalog.BENCHMARKS), json.loads(arguments)
+    make, given = catalog.resolve("benchmark", name, catalog.BENCHMARKS), json.loads(arguments)
     if name == "folder":
         if data is None:
             raise InputError("--benchmark folder needs --data with the folder or .npz archive to read.")
@@ -176,7 +165,7 @@ def build_model(run: Run, stream: Stream) -> nn.Module:
     offered |= dict.fromkeys(("classes", "num_classes"), stream.classes)
     given = {} if run.width == 1 else {"width": run.width}
     offered |= catalog.MODELS[run.model].fixed if run.model in catalog.MODELS else {}
-    model = _call(run.model, resolve("model", run.model, catalog.MODELS), offered, given)
+    model = _call(run.model, catalog.resolve("model", run.model, catalog.MODELS), offered, given)
     if not isinstance(model, nn.Module):
         raise InputError(f"{run.model} returned a {type(model).__name__}. It must return a torch.nn.Module.")
     if run.statistics == "batch":
@@ -199,7 +188,7 @@ def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
         optimizer = torch.optim.Adam(model.parameters(), run.lr, weight_decay=run.weight_decay, fused=True)
     else:
         optimizer = torch.optim.SGD(model.parameters(), run.lr, run.momentum, weight_decay=run.weight_decay)
-    make = resolve("strategy", run.strategy, catalog.STRATEGIES)
+    make = catalog.resolve("strategy", run.strategy, catalog.STRATEGIES)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")
         evaluator = EvaluationPlugin(metrics, collect_all=False)

@@ -1,8 +1,14 @@
 """The names that the command line knows. Imports nothing heavy, so that a wrong name is answered at once."""
 
+import inspect
 import pkgutil
+import sys
+from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from avalanche_ext.errors import InputError
 
 
 class Entry(NamedTuple):
@@ -86,6 +92,24 @@ MODELS = {
 
 PROTOCOLS = ["quick", "paper", "stil-paper", "osn-paper"]
 FOLLOW_STIL = ("stil", "stil+", "gpm")
+
+
+def resolve(kind: str, name: str, known: dict[str, Entry]) -> Callable[..., Any]:
+    if str(Path.cwd()) not in sys.path:  # An installed command does not look in the current folder.
+        sys.path.append(str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(known[name].path if name in known else name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot import the {kind} {name} ({error}). Write it as package.module.name.") from None
+
+
+def named_arguments(path: str) -> set[str] | None:
+    """The arguments that a user's own strategy names, which this imports. None for a function that takes any."""
+    make = resolve("strategy", path, STRATEGIES)
+    callables = [kind.__init__ for kind in make.__mro__] if isinstance(make, type) else [make]  # type: ignore[misc]
+    parameters = [parameter for each in callables for parameter in inspect.signature(each).parameters.values()]
+    takes_any = not isinstance(make, type) and any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+    return None if takes_any else {parameter.name for parameter in parameters}
 
 
 def default_options(strategy: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -9,20 +10,19 @@ from filelock import FileLock, Timeout
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import ContinualMetrics
-from avalanche_ext.experiments import building, figures, results, tables, tracking
+from avalanche_ext.experiments import building, figures, outputs, results, tables, tracking
 from avalanche_ext.experiments.executors import execute_all, workers
 from avalanche_ext.experiments.planning import plan_runs, trials
 from avalanche_ext.experiments.results import Record
 from avalanche_ext.experiments.runner import finished_record
 from avalanche_ext.experiments.settings import Job, Run
-from avalanche_ext.files import write_text
 
 
 def compare(job: Job, command: str) -> bool:
     """Returns whether every run finished."""
     planned = plan_runs(job)
     if job.wandb is not None:
-        tracking.require_login(job.wandb)
+        tracking.require_login(job.wandb, job.folder)
     checksum = _check(planned, on_slurm=job.slurm is not None)
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
@@ -32,17 +32,33 @@ def compare(job: Job, command: str) -> bool:
     except OSError as error:
         raise InputError(f"Cannot write to {job.folder}: {error.strerror}. Choose another --out.") from None
     with lock:
+        _claim(job.folder)
         best = _tune(job, planned, checksum, command) if job.tune else {}
         records = results.with_fwt_vs_one(_run_all(job, plan_runs(job, best), checksum, job.wandb))
         records = [record | {"tuned": True} if record["strategy"] in best else record for record in records]
         config = job.model_dump()
         if kept := results.write_results(job.folder / "results.json", records, command, config=config):
             _say(f"The earlier results had other settings, and are kept as {kept}.")
-        write_text(job.folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        outputs.write_own_text(job.folder / "config.yaml", _as_yaml(config))
         print(tables.for_terminal(records))
         figures.draw_all(records, job.folder, ["png"])
     _say(f"Results, figures and config.yaml are in {job.folder}.")
     return all(map(results.is_finished, records))
+
+
+def _as_yaml(config: dict[str, Any]) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+
+
+def _claim(folder: Path) -> None:
+    """Refuses a folder whose result files are somebody else's, and recognises what an earlier version wrote there."""
+    for path in (folder / "results.json", folder / "tuning.json"):
+        if path.exists() and not results.is_ours(path):
+            raise InputError(f"{path} was not written by this command. Move it, or choose another --out.")
+    if (config := results.stored_config(folder / "results.json")) is not None:
+        path = folder / "config.yaml"
+        is_unedited = path.is_file() and path.read_bytes() == _as_yaml(config).encode()
+        outputs.adopt(folder, [path.name] * is_unedited + [f"{name}.png" for name in figures.FIGURES])
 
 
 def _check(runs: list[Run], on_slurm: bool) -> str:

@@ -15,9 +15,9 @@ from matplotlib.ticker import MaxNLocator
 
 from avalanche_ext.evaluation import heat_map
 from avalanche_ext.experiments import catalog
+from avalanche_ext.experiments.outputs import replacing_own
 from avalanche_ext.experiments.results import Record
 from avalanche_ext.experiments.tables import Group, group_runs, printable
-from avalanche_ext.files import replacing
 
 MAX_GROUPS = 40
 MAX_LAYERS = 12
@@ -40,7 +40,7 @@ def draw_all(records: Sequence[Record], folder: Path, formats: Sequence[str], pr
                 if figure is None:
                     path.unlink(missing_ok=True)  # An earlier job's figure would pass for this one's.
                     continue
-                with replacing(path) as draft:
+                with replacing_own(path) as draft:
                     figure.savefig(draft, format=kind, dpi=130)
 
 

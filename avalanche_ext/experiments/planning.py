@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -38,21 +39,22 @@ def split_values(text: str) -> list[str]:
 def plan_runs(job: Job, tuned: dict[str, dict[str, Any]] | None = None) -> list[Run]:
     variants = [_parse_variant(text) for text in dict.fromkeys(job.strategies)]
     given = {**{key: value for key in ("model", "epochs") if (value := getattr(job, key))}, **job.set}
+    names = [strategy for strategy, _ in variants]
     for key in (*given, *job.sweep):
-        _require_taker(key, [strategy for strategy, _ in variants])
+        _require_taker(key, names)
     if not all(job.sweep.values()):
         raise InputError("A swept setting has no values. Give each at least one.")
     if math.prod(map(len, job.sweep.values())) * len(variants) * len(job.seeds) > MAX_RUNS:
         raise InputError(f"This sweep has over {MAX_RUNS} runs. Split it into several.")
     runs = []
     for strategy, own in variants:
-        swept = {key: values for key, values in job.sweep.items() if _takes(strategy, key) and key not in own}
+        swept = {key: values for key, values in job.sweep.items() if _takes(strategy, key, names) and key not in own}
         for point in itertools.product(*swept.values()):
             marked = {**dict(zip(swept, point, strict=True)), **own}
             label = strategy + ("@" + ",".join(f"{k}={_as_typed(v)}" for k, v in marked.items()) if marked else "")
-            taken = {key: value for key, value in given.items() if _takes(strategy, key)}
+            taken = {key: value for key, value in given.items() if _takes(strategy, key, names)}
             chosen = {**(tuned or {}).get(label, {}), **taken, **marked}
-            for protocol in _protocols(job, strategy, [name for name, _ in variants]):
+            for protocol in _protocols(job, strategy, names):
                 runs += [_run(job, protocol, label, strategy, chosen, seed) for seed in dict.fromkeys(job.seeds)]
     return list({run.model_dump_json(): run for run in runs}.values())
 
@@ -102,7 +104,7 @@ def _run(job: Job, protocol: str, label: str, strategy: str, chosen: dict[str, A
     if protocol != "quick" and (departs or job.tasks or job.benchmark_args or job.scenario == "class"):
         protocol += "-modified"  # A shortened run must not pass for the paper's.
     if job.scenario != "task":
-        values |= {"heads": "one"} | ({"infer_task": True} if _takes_option(strategy, "infer_task") else {})
+        values |= {"heads": "one"} | ({"infer_task": True} if _infers_tasks(strategy) else {})
     if strategy == "der":  # Avalanche's calls the model without a task.
         values["heads"] = "one"
     values |= chosen
@@ -140,9 +142,18 @@ def _takes_option(strategy: str, key: str) -> bool:
     return key in _options(strategy)
 
 
-def _takes(strategy: str, key: str) -> bool:
-    """A user's own strategy is passed every argument, and refuses those it does not know."""
-    return key in Training.model_fields or _takes_option(strategy, key) or strategy not in catalog.STRATEGIES
+def _infers_tasks(strategy: str) -> bool:
+    return "infer_task" in (
+        _options(strategy) if strategy in catalog.STRATEGIES else catalog.named_arguments(strategy) or ()
+    )
+
+
+def _takes(strategy: str, key: str, all_strategies: Sequence[str] = ()) -> bool:
+    """A user's own strategy is passed every argument, except one that is meant for ours and that it does not name."""
+    if key in Training.model_fields or strategy in catalog.STRATEGIES:
+        return key in Training.model_fields or _takes_option(strategy, key)
+    is_for_ours = any(_takes_option(other, key) for other in all_strategies)
+    return not is_for_ours or (named := catalog.named_arguments(strategy)) is None or key in named
 
 
 def _require_taker(key: str, strategies: list[str]) -> None:

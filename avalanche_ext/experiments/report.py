@@ -6,8 +6,8 @@ from pathlib import Path
 
 from avalanche_ext.errors import InputError, unknown
 from avalanche_ext.experiments import figures, tables
+from avalanche_ext.experiments.outputs import adopt, write_own_text
 from avalanche_ext.experiments.results import read_results, with_fwt_vs_one
-from avalanche_ext.files import write_text
 
 
 def report(sources: Sequence[Path], out: Path, reference: str | None) -> None:
@@ -21,9 +21,11 @@ def report(sources: Sequence[Path], out: Path, reference: str | None) -> None:
         raise unknown("reference", reference, set(names))
     table = tables.rows(groups, reference)
     try:
-        write_text(out / "table.md", tables.markdown(table))
-        write_text(out / "table.tex", tables.latex(table))
-        write_text(out / "table.csv", tables.as_csv(groups, reference))
+        if (out / "table.tex").is_file() and (out / "table.tex").read_bytes().startswith(tables.LATEX_NOTE.encode()):
+            adopt(out, ["table.md", "table.tex", "table.csv", *(f"*{name}.p??" for name in figures.FIGURES)])
+        write_own_text(out / "table.md", tables.markdown(table))
+        write_own_text(out / "table.tex", tables.latex(table))
+        write_own_text(out / "table.csv", tables.as_csv(groups, reference))
         benchmarks = list(dict.fromkeys(map(tables.stream_name, records)))
         for number, benchmark in enumerate(benchmarks, 1):
             prefix = f"{number}-{re.sub(r'[^A-Za-z0-9+-]', '_', benchmark)[:60]}-" if len(benchmarks) > 1 else ""

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,20 @@ def write_results(path: Path, records: Sequence[Record], command: str, **more: A
     head = json.dumps({"format": FORMAT, "command": command, **more}).removesuffix("}")
     write_text(path, head + ', "runs": [\n' + ",\n".join(map(json.dumps, records)) + "\n]}\n")
     return kept
+
+
+def is_ours(path: Path) -> bool:
+    """Whether it begins as a result file does. It may be cut short or damaged further on."""
+    with path.open("rb") as file:
+        start = re.sub(rb"[^!-~]", b"", file.read(256))  # Spaces and an editor's encoding do not count.
+    return b'{"format":'.startswith(start[:10])
+
+
+def stored_config(path: Path) -> dict[str, Any] | None:
+    try:
+        return json.loads(decode(path.read_bytes())).get("config")
+    except (FileNotFoundError, ValueError):
+        return None
 
 
 def _is_covered(path: Path, records: Sequence[Record]) -> bool:

@@ -13,7 +13,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from avalanche_ext.core.seeding import seed_globals
-from avalanche_ext.errors import DivergedError, InputError, NoRoomWarning
+from avalanche_ext.errors import DivergedError, InputError, NoRoomWarning, is_machine_failure
 from avalanche_ext.evaluation import ContinualMetrics
 from avalanche_ext.experiments import tracking
 from avalanche_ext.experiments.building import Stream, all_at_once, build_strategy, build_stream, with_automatic_choices
@@ -99,6 +99,8 @@ class _Runner:
         try:
             strategy, done = self._resume(strategy)
         except Exception as error:
+            if is_machine_failure(error):
+                raise
             warnings.warn(f"{name} starts again, since its checkpoint is damaged: {error}", stacklevel=2)
             shutil.rmtree(self.checkpoints, ignore_errors=True)
             self.metrics.reset()
@@ -148,6 +150,8 @@ class _Runner:
             try:
                 strategy = epochs.load()
             except Exception as error:
+                if is_machine_failure(error):
+                    raise
                 warnings.warn(f"{name} starts its task again, since its checkpoint is damaged: {error}", stacklevel=2)
             self._add_provenance(epochs.notes)
             epochs.notes = {"machines": self.machines, "commits": self.commits}

@@ -169,6 +169,7 @@ def markdown(table: Sequence[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *body])
 
 
+LATEX_NOTE = r"% Needs \usepackage{booktabs}"
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -188,7 +189,7 @@ def latex(table: Sequence[Sequence[str]]) -> str:
 
     head, *body = (" & ".join(row) + r" \\" for row in _escaped(table, escape))
     begin = rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}"
-    lines = [r"% Needs \usepackage{booktabs}", begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+    lines = [LATEX_NOTE, begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", ""])
 
 

@@ -22,9 +22,17 @@ LOSS_EVERY = 50
 MAX_CONFUSION_CLASSES = 30
 
 
-def require_login(project: str) -> None:
+def _set_variables(folder: Path) -> None:
+    """wandb reads them once, when it starts."""
+    os.environ.setdefault("WANDB_SILENT", "true")
+    for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        os.environ[variable] = str(folder.resolve() / "wandb")
+
+
+def require_login(project: str, folder: Path) -> None:
     if project.count("/") > 1 or not all(project.split("/")) or set(project) & set("\\#?%:,"):
         raise InputError(f"wandb has no project {project!r}. Write project or team/project, without \\ # ? % : or ,")
+    _set_variables(folder)
     if wandb.setup().settings.mode in ("offline", "dryrun", "disabled"):
         return
     try:
@@ -37,9 +45,7 @@ def require_login(project: str) -> None:
 
 def open_logger(run: Run, project: str, folder: Path, checkpoints: Path) -> tuple[WandbLogger, bool]:
     """The logger, and whether it continues the wandb run of a stopped attempt."""
-    os.environ.setdefault("WANDB_SILENT", "true")
-    for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-        os.environ[variable] = str(folder.resolve() / "wandb")
+    _set_variables(folder)
     path = checkpoints / "wandb.txt"
     earlier, _, id = path.read_text(encoding="utf-8").rpartition("/") if path.exists() else ("", "", "")
     resume = {"id": id, "resume": "allow"} if earlier == project else {}

@@ -16,6 +16,7 @@ from avalanche_ext.engine.runner import ModelRunner
 from avalanche_ext.errors import InputError
 from avalanche_ext.hosts.labels import TaskLabels
 from avalanche_ext.hosts.loop import Loop
+from avalanche_ext.hosts.preparation import Step, prepared, preparing_steps
 from avalanche_ext.hosts.ranks import Ranks
 from avalanche_ext.hosts.schedule import restore_schedule, schedule_of
 from avalanche_ext.inspection.nests import Nest, logits_of, take_rows, tensors_in
@@ -28,6 +29,7 @@ class AvalancheHost:
     def __init__(self, strategy: Any, runner: ModelRunner) -> None:
         self.runner, self.labels = runner, TaskLabels(runner)
         self.experiences_ended = 0
+        self.preparation: list[Step] | None = None  # found anew for each task
         self.follow(strategy)
 
     def follow(self, strategy: Any) -> None:
@@ -80,6 +82,11 @@ class AvalancheHost:
     def targets(self) -> Targets:
         return Targets(self.strategy._criterion, self.runner.heads.model)
 
+    def prepared(self, batch: Batch) -> Batch:
+        if self.preparation is None:
+            self.preparation = preparing_steps(self.strategy, batch)
+        return prepared(self.strategy, self.preparation, batch) if self.preparation else batch
+
     def rows_of(self, task: int) -> Batch | None:
         batch = self.strategy.mbatch
         tasks = self.labels.of(batch)
@@ -94,7 +101,7 @@ class AvalancheHost:
     def forward(self, batch: Batch, task: int, model: nn.Module | None = None) -> Nest:
         strategy = self.strategy
         if self.calls_model_directly:
-            labels = batch[1] if self.has_own_loss and len(batch) > 1 else None
+            labels = batch[1] if (self.has_own_loss or self.runner.call.reads_labels) and len(batch) > 1 else None
             outputs = self.runner.run(strategy.model if model is None else model, batch[0], task, labels)
         else:
             with self._presenting(batch, task, model), self.labels.keeping_place():

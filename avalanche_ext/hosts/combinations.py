@@ -63,3 +63,13 @@ def check_experience(method: Any, strategy: Any, unlabelled: bool) -> None:
             "Without task labels the head is protected too, so new classes are hardly learnt. Pass infer_task=True.",
             stacklevel=2,
         )
+
+
+def warn_of_training_again(label: int, experience: Any, unlabelled: bool) -> None:
+    """A stream without labels is one task by design. But if another stream starts, its data was hardly meant so."""
+    if not unlabelled or experience.logging().current_experience == 0:
+        warnings.warn(
+            f"Task {label} is finished, and is now trained further, which changes its predictions. To add a new task, "
+            "give its data a label that is not among finished_tasks(). If you mean this, pass allow_revisit=True.",
+            stacklevel=2,
+        )

@@ -1,6 +1,6 @@
 """Sends each row of a batch through its own task's network."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from avalanche_ext.datasets.experiences import classes
 from avalanche_ext.engine.engine import Engine
 from avalanche_ext.engine.host import Batch
+from avalanche_ext.engine.part import Part
 from avalanche_ext.errors import InputError
 from avalanche_ext.hosts.adapter import AvalancheHost, own_loss
 from avalanche_ext.inspection.heads import TaskDescription, merge
@@ -22,11 +23,15 @@ class Dispatcher:
     def __init__(self, engine: Engine, host: AvalancheHost) -> None:
         self._engine, self.host = engine, host
         self._shown: int | None = None  # the task whose network is `strategy.model` during an evaluation
-        self.own_loss: Tensor | None = None  # of the last batch, where the model computes it
+        self._own_loss: Tensor | None = None  # of the last batch, where the model computes it
+        self.step_begins = False
 
     def forward(self) -> Nest:
         """The outputs for the strategy's current batch."""
         strategy = self.host.strategy
+        if self.step_begins and strategy.is_training:  # Only now have all plugins had their turn to change the batch.
+            self.step_begins = False
+            self._engine.run(Part.before_step)
         batch = strategy.mbatch
         tasks = self.host.labels.of(batch)
         if self._uses_router:
@@ -38,9 +43,26 @@ class Dispatcher:
             outputs = merge([self._outputs(take_rows(batch, own), t) for own, t in zip(rows, tasks, strict=True)], rows)
         if self.host.has_own_loss:
             is_routed = isinstance(outputs, Tensor)
-            self.own_loss = nn.functional.nll_loss(outputs, batch[1]) if is_routed else own_loss(outputs)
+            self._own_loss = nn.functional.nll_loss(outputs, batch[1]) if is_routed else own_loss(outputs)
             outputs = logits_of(outputs)
         return outputs if strategy.is_training else self._engine.runner.pad_logits(outputs, batch[1])
+
+    def criterion(self, compute: Callable[[], Tensor]) -> Tensor | None:
+        """The loss of the strategy's current batch. `compute` is Avalanche's own `criterion`."""
+        if self.host.has_own_loss:
+            return self._own_loss
+        strategy = self.host.strategy
+        outputs = strategy.mb_output
+        try:
+            with self.host.runner.autocast():
+                if isinstance(outputs, Tensor) and outputs.dim() == 3:
+                    logits, y = self.host.targets.for_torchs_loss(outputs, strategy.mb_y)
+                    if logits is not outputs:
+                        return strategy._criterion(logits, y)
+                return compute()
+        except IndexError:
+            self.host.targets.require_outputs_for(strategy.mb_y, outputs)
+            raise
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Where a method meets Avalanche: each plugin hook drives the engine one step further, in the order of this file."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -8,7 +9,8 @@ import torch
 from avalanche.core import SupervisedPlugin
 
 from avalanche_ext.compat.overrides import is_users, override
-from avalanche_ext.datasets.experiences import classes
+from avalanche_ext.datasets.collating import collator_of
+from avalanche_ext.datasets.experiences import classes, have_same_samples, require_samples
 from avalanche_ext.engine.engine import Engine
 from avalanche_ext.engine.optimizers import ParameterGroups
 from avalanche_ext.engine.part import Part, PartList
@@ -18,6 +20,7 @@ from avalanche_ext.hosts import combinations, stock
 from avalanche_ext.hosts.adapter import AvalancheHost
 from avalanche_ext.hosts.dispatch import Dispatcher
 from avalanche_ext.hosts.loaders import BatchLoader
+from avalanche_ext.hosts.other_plugins import OtherPlugins, marked_as
 from avalanche_ext.inspection.heads import unwrapped
 
 
@@ -32,23 +35,35 @@ class Hooks(SupervisedPlugin):
     _host: AvalancheHost
     _dispatcher: Dispatcher
     _read_whole_batches: bool | None = None
+    _tasks_by_experience: dict[int, int] = {}  # by Avalanche's clock; replaced, never changed
+    _other_plugins: OtherPlugins | None = None  # as they were before the task
+    _interrupted: Any = None  # the data of a task that was stored, although `train` then raised an error
 
     def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._attach(strategy).undo()  # An interrupt may have fallen between two hooks.
+        self._attach(strategy)
+        self._undo()  # An interrupt may have fallen between two hooks.
 
     def before_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        require_samples(strategy.experience)
+        self._take_back_if_retried(strategy.experience.dataset)
         engine, labels, label = self._engine, self._host.labels, self._next_label(strategy)
         unlabelled = label == 0 and {visit["task"] for visit in engine.finished.history} == {0}
         unlabelled = unlabelled and not self.allow_revisit
         combinations.check_experience(self, strategy, unlabelled)
+        if label in engine.finished and not self.allow_revisit:
+            combinations.warn_of_training_again(label, strategy.experience, unlabelled)
         experience = strategy.experience if self.infer_task else labels.by_task(strategy.experience)[label]
         engine.open(label, classes(experience) if engine.heads.grows else [], unlabelled)
+        self._other_plugins, self._host.preparation = OtherPlugins(strategy), None
+        self._tasks_by_experience = self._tasks_by_experience | {strategy.clock.train_exp_counter: label}
+        strategy.experience = marked_as(strategy.experience, label, strategy)
         self._update_labels()
         labels.enter(strategy.experience, strategy.train_mb_size)
         labels.default = label
         engine.runner.start_scaling(is_users(strategy, "optimizer_step"))
 
     def after_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self.after_eval_dataset_adaptation(strategy)
         self._engine.choose_data()
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
@@ -61,7 +76,7 @@ class Hooks(SupervisedPlugin):
         self._engine.run(Part.before_epoch)
 
     def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._engine.run(Part.before_step)
+        self._dispatcher.step_begins = True
 
     def before_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         for term in self._engine.before_backward():
@@ -86,10 +101,18 @@ class Hooks(SupervisedPlugin):
     def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self._engine.end_training()
         self._host.experiences_ended = strategy.clock.train_exp_counter + 1
-        strategy.plugins.append(StoreTask(self._engine))  # Avalanche's loop over the plugins reaches it last.
+        strategy.plugins.append(
+            StoreTask(self._engine, self._confirm)
+        )  # Avalanche's loop over the plugins reaches it last.
 
     def before_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self._attach(strategy).store()
+
+    def after_eval_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        """Avalanche's loaders, and Replay's, take the collator from the adapted dataset."""
+        if (collator := collator_of(strategy.adapted_dataset)) is not strategy.adapted_dataset.collate_fn:
+            strategy.adapted_dataset = copy.copy(strategy.adapted_dataset)
+            strategy.adapted_dataset.collate_fn = collator
 
     def _attach(self, strategy: Any) -> Engine:
         """Runs at every call, because loading one of Avalanche's checkpoints moves a plugin to another object."""
@@ -134,6 +157,25 @@ class Hooks(SupervisedPlugin):
             )
         return new[0]
 
+    def _take_back_if_retried(self, dataset: Any) -> None:
+        """Training the same data again after such an error is a second attempt, and must not add a second task."""
+        if self._interrupted is not None and have_same_samples(self._interrupted, dataset):
+            self._engine.take_back()
+            self._undo()
+            self._update_labels()
+        self._confirm()
+
+    def _undo(self) -> None:
+        was_stored = self._engine.can_take_back
+        self._engine.undo()
+        if self._other_plugins is not None and not was_stored:
+            self._other_plugins.restore()
+            self._other_plugins = None
+
+    def _confirm(self) -> None:
+        self._engine.confirm()
+        self._other_plugins = self._interrupted = None
+
     @contextmanager
     def _undoing_on_error(self) -> Iterator[None]:
         """Undoes the task in progress. One that is fully trained is stored, whatever another plugin then raises."""
@@ -146,7 +188,10 @@ class Hooks(SupervisedPlugin):
                 try:
                     self._engine.store()
                 finally:
-                    self._engine.undo()
+                    if self._engine.can_take_back and self._interrupted is None and self._other_plugins is not None:
+                        self._interrupted = strategy.experience.dataset
+                        self._other_plugins.note_changes()
+                    self._undo()
                     strategy._train_cleanup()
                     strategy.is_training = False
                 raise
@@ -157,14 +202,15 @@ class StoreTask(SupervisedPlugin):
     other plugins write in theirs still count. It is in the strategy's list only for that one hook.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, confirm: Callable[[], None]) -> None:
         super().__init__()
-        self._engine = engine
+        self._engine, self._confirm = engine, confirm
 
     def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         strategy.plugins.remove(self)
         self._engine.warn_of_late_change()
         self._engine.store()
+        self._confirm()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SupervisedPlugin, ()  # Pickling has stored the task already, so nothing is left to do.

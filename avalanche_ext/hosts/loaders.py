@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from avalanche_ext.core.seeding import generator
 from avalanche_ext.datasets.batches import Fetch, batch_fetcher
+from avalanche_ext.datasets.collating import collator_of
 from avalanche_ext.hosts.ranks import Ranks
 
 BLOCK_BYTES = 2**20
@@ -31,7 +32,8 @@ def make_loader(
         if not all(column.is_cpu for column in fetch(torch.tensor([0]))):
             options = {}  # Data on a GPU can be neither pinned nor read by workers.
         return BatchLoader(_Blocks(dataset, fetch), order, batch_size, drop_last, options)
-    return DataLoader(dataset, batch_size, sampler=order, drop_last=drop_last, collate_fn=dataset.collate_fn, **options)
+    collate_fn = collator_of(dataset)
+    return DataLoader(dataset, batch_size, sampler=order, drop_last=drop_last, collate_fn=collate_fn, **options)
 
 
 class _Order:

@@ -124,7 +124,7 @@ class Loop(Template):
         return make_loader(self.adapted_dataset, batch_size, shuffle, drop_last, ranks, **options)
 
     def _unpack_minibatch(self) -> None:
-        self.mbatch = as_batch(self.mbatch)
+        self.mbatch = as_batch(self.mbatch, self._task_labels.default)
         tasks = self._task_labels.of(self.mbatch)  # while the labels are still on the host
         is_in_place = self.device.type == "cpu" and all(tensor.is_cpu for tensor in tensors_in(self.mbatch))
         if not is_in_place or isinstance(self.mbatch, tuple):
@@ -146,11 +146,23 @@ class Loop(Template):
 
     def training_epoch(self, **kwargs: Any) -> None:
         self._listeners = listeners(self.plugins)
-        self._loss_sum = self._make_empty_loss()
+        self._losses: list[Tensor] = []
         self._ranks = Ranks(self.model)
         with self._ranks.epoch(self.device):
             super().training_epoch(**kwargs)
-        require_finite(self._task_labels.default, self._ranks.mean(self._loss_sum))
+        self._stop_if_diverged()
+
+    def _stop_if_diverged(self) -> None:
+        """A batch whose targets are all ignored has a NaN loss and a zero gradient. That alone is no divergence."""
+        if not self._losses:
+            return
+        losses, self._losses, task = torch.cat(self._losses), [], self._task_labels.default
+        bad_share = self._ranks.mean(losses.isfinite().logical_not().float().mean())
+        if bad_share > 0:
+            statistics = (buffer.nan_to_num(torch.inf, 0, 0) for buffer in self.model.buffers())
+            require_finite(task, *self.model.parameters(), *statistics)
+        if bad_share == 1 and len(losses) > 1:  # Under float16 such steps are skipped, so the weights stay finite.
+            require_finite(task, losses)
 
     def backward(self) -> None:
         self.runner.scaling.backward(self.loss, self.retain_graph)
@@ -186,7 +198,7 @@ class Loop(Template):
         self._notify("after_update", kwargs)
 
     def _after_training_iteration(self, **kwargs: Any) -> None:
-        self._loss_sum += self.loss.detach()
-        if (self.clock.train_epoch_iterations + 1) % CHECK_LOSS_EVERY == 0:
-            require_finite(self._task_labels.default, self._ranks.mean(self._loss_sum))
+        self._losses.append(self.loss.detach().flatten())
+        if len(self._losses) == CHECK_LOSS_EVERY:
+            self._stop_if_diverged()
         self._notify("after_training_iteration", kwargs)

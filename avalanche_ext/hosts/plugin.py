@@ -17,6 +17,7 @@ from avalanche_ext.engine.part import Part, PartList
 from avalanche_ext.engine.routing import FitRouter
 from avalanche_ext.errors import InputError
 from avalanche_ext.hosts.hooks import Hooks
+from avalanche_ext.hosts.other_plugins import OtherPlugins
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Plan, Role
@@ -25,6 +26,7 @@ from avalanche_ext.serving.finished import FinishedTasks
 from avalanche_ext.store.tasks import Store
 
 MAX_ROUTER_SIZE = 20_000
+_LIVE_OBJECTS = ("_parts", "_host", "_dispatcher", "_other_plugins", "_interrupted")
 RouterSize = Annotated[int, whole(f"a whole number from 1 to {MAX_ROUTER_SIZE}", lambda n: 1 <= n <= MAX_ROUTER_SIZE)]
 
 
@@ -71,15 +73,24 @@ class MethodPlugin(PickledByPublicName, Checked, Hooks):
             frozen_weights = not (inference_only and self._plan and self._plan["pretrained"])
         contents = checked("inference_only", inference_only, FLAG), checked("frozen_weights", frozen_weights, FLAG)
         engine = self._engine if "_host" in vars(self) else self._attach(self._strategy)
-        saving.save(engine.progress(), self._name, self._arguments, path, *contents)
+        saving.save(engine, self._name, self._arguments, path, *contents)
 
     def load(self, path: saving.PathLike, strategy: Any) -> None:
         """Puts a saved state on `strategy`, which has this plugin. A file that is refused leaves it as it was."""
         saving.load(self._between_tasks(strategy, "load"), self._name, self._arguments, path)
+        self._confirm()
 
     def forget(self, task: int) -> None:
         label = self._finished.label(task)
-        self._between_tasks(self._strategy, "forget").forget(label)
+        engine = self._between_tasks(self._strategy, "forget")
+        others = OtherPlugins(self._strategy)
+        try:
+            others.forget(label, self._tasks_by_experience, self.infer_task)
+            engine.forget(label)
+        except BaseException:
+            others.restore()
+            raise
+        self._confirm()
 
     def inference_bytes(self) -> int:
         return self._finished.nbytes()
@@ -115,7 +126,7 @@ class MethodPlugin(PickledByPublicName, Checked, Hooks):
         """Between tasks, a pickle holds our state format. In the middle of one it holds the live objects, and only
         this version of the package can read it.
         """
-        state = {key: value for key, value in vars(self).items() if key not in ("_parts", "_host", "_dispatcher")}
+        state = {key: value for key, value in vars(self).items() if key not in _LIVE_OBJECTS}
         if "_engine" not in state:
             return state
         self._engine.store()

@@ -25,9 +25,12 @@ def wrappers_for(dispatcher: Dispatcher, undoing_on_error: Context) -> dict[str,
     strategy, runner = host.strategy, host.runner
 
     def model_adaptation(adapt: Callable[..., nn.Module], *args: Any) -> nn.Module:
-        """Evaluation grows no head. With `infer_task`, the head grows for our label, and not for the stream's."""
-        if strategy.is_training and host.labels.forced is not None and runner.heads.grows:
-            task = TaskDescription(host.labels.forced, classes(strategy.experience), strategy.experience)
+        """Evaluation grows no head. We describe the task ourselves with `infer_task`, where the label is ours, and
+        for an experience that does not say what Avalanche's heads ask of it.
+        """
+        is_described = all(hasattr(strategy.experience, key) for key in ("classes_in_this_experience", "task_labels"))
+        if strategy.is_training and runner.heads.grows and (host.labels.forced is not None or not is_described):
+            task = TaskDescription(host.labels.default, classes(strategy.experience), strategy.experience)
             grow(strategy.model, task, strategy.device, host.seed)
             return strategy.model
         return adapt(*args) if strategy.is_training else strategy.model
@@ -35,7 +38,7 @@ def wrappers_for(dispatcher: Dispatcher, undoing_on_error: Context) -> dict[str,
     def unpack_minibatch(unpack: Callable[[], None]) -> None:
         """Avalanche's own can move only a list of tensors."""
         if isinstance(strategy.mbatch, Mapping) or not all(hasattr(column, "to") for column in strategy.mbatch):
-            strategy.mbatch = to_device(list(as_batch(strategy.mbatch)), strategy.device)
+            strategy.mbatch = to_device(list(as_batch(strategy.mbatch, host.labels.default)), strategy.device)
         else:
             unpack()
 
@@ -56,7 +59,7 @@ def wrappers_for(dispatcher: Dispatcher, undoing_on_error: Context) -> dict[str,
     }
     unless_users: dict[str, Callable[..., Any]] = {
         "backward": backward,
-        "criterion": lambda compute: dispatcher.own_loss if host.has_own_loss else compute(),
+        "criterion": dispatcher.criterion,
         "make_optimizer": lambda _, **__: None,  # Avalanche's adds every parameter, also those that the user left out.
     }
     return wrappers | {name: wrapper for name, wrapper in unless_users.items() if not is_users(strategy, name)}

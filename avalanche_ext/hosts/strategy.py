@@ -9,6 +9,7 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
 from avalanche_ext.arguments import COUNT, checked
+from avalanche_ext.compat.default_evaluator import default_evaluator
 from avalanche_ext.compat.old_checkpoints import strategy_from_0_1
 from avalanche_ext.compat.pickling import PickledByPublicName
 from avalanche_ext.engine.part import Part
@@ -49,7 +50,8 @@ class ContinualStrategy(PickledByPublicName, Loop, SupervisedTemplate):
 
     :param seed: Fixes batch order, dropout and new heads. By default it is drawn from torch's global generator.
     :param pretrained: Whether the model's initial weights are worth keeping. By default this is detected.
-    :param allow_revisit: Read a second experience with label 0 as task 0 again, not as a stream without labels.
+    :param allow_revisit: Finished tasks may be trained further without a warning. A second experience with label 0 is
+        then task 0 again, and not a stream without labels.
     :param infer_task: Make each experience a task, whatever its label, and find each input's task when predicting.
     :param router_size: With `infer_task`, how many features the task is found by. Training needs 2 × router_size²
         bytes, which is 32 MB by default.
@@ -85,6 +87,7 @@ class ContinualStrategy(PickledByPublicName, Loop, SupervisedTemplate):
         if method is None:
             given, declared = {**locals(), **(method_arguments or {})}, inspect.signature(self.plugin_type).parameters
             method = self.plugin_type(**{name: given[name] for name in declared if name in given})
+        kwargs.setdefault("evaluator", default_evaluator)
         super().__init__(seed=seed, plugins=[method, *(plugins or ())], eval_mb_size=eval_mb_size, **kwargs)
         for name in ("train_epochs", "train_mb_size", "eval_mb_size"):
             setattr(self, name, checked(name, getattr(self, name), COUNT))
@@ -158,6 +161,7 @@ class ContinualStrategy(PickledByPublicName, Loop, SupervisedTemplate):
         for experience in experiences:
             parts = self._task_labels.by_task(experience)
             for part in [part for label, part in parts.items() if label not in self.method._finished] or parts.values():
+                self.method._take_back_if_retried(part.dataset)  # before the clock seeds the task
                 yield part
                 self.method._engine.warn_of_late_change()
 
@@ -174,7 +178,7 @@ class ContinualStrategy(PickledByPublicName, Loop, SupervisedTemplate):
         return self.method._dispatcher.forward() if self.method._host.calls_model_directly else super().forward()
 
     def criterion(self) -> Any:
-        return self.method._dispatcher.own_loss if self.method._host.has_own_loss else super().criterion()
+        return self.method._dispatcher.criterion(super().criterion)
 
     def _eval_exp(self, **kwargs: Any) -> None:
         with self.method._dispatcher.evaluating():

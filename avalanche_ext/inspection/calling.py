@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.inspection.copies import with_values
 from avalanche_ext.inspection.heads import from_avalanche, unwrapped
 from avalanche_ext.inspection.nests import Nest, row_count, tensors_in
+from avalanche_ext.inspection.targets import SPAN_KEYS
 from avalanche_ext.inspection.tensors import NamedTensors
 
 
@@ -25,9 +25,14 @@ class ModelCall:
     def __init__(self, model: nn.Module) -> None:
         self.is_multi_task = isinstance(unwrapped(model), from_avalanche("MultiTaskModule"))
         self._takes_one_label: bool | None = None
+        generates = getattr(unwrapped(model), "can_generate", bool)()
+        # An encoder-decoder model makes its decoder's inputs from the labels.
+        self.reads_labels = generates and getattr(unwrapped(model).config, "is_encoder_decoder", False)
 
     def __call__(self, model: nn.Module, x: Nest, task: int, labels: Nest = None) -> Nest:
         """`labels` are for a model that computes its own loss."""
+        if self.reads_labels and labels is None and isinstance(x, Mapping) and "decoder_input_ids" not in x:
+            return _without_labels(model, x)
         if not self.is_multi_task:
             return model(x) if labels is None and isinstance(x, torch.Tensor) else _spread(model, x, labels)
         if self._takes_one_label is None:
@@ -41,9 +46,21 @@ class ModelCall:
         return outputs
 
 
+def _without_labels(model: nn.Module, x: Mapping[str, Any]) -> Nest:
+    """A model that cannot make its decoder's inputs from `x` alone, such as T5, predicts its first token."""
+    try:
+        return _spread(model, x, None)
+    except ValueError:
+        start = getattr(unwrapped(model).config, "decoder_start_token_id", None) or 0
+        first = torch.full((row_count(x), 1), start, device=next(tensors_in(x)).device)
+        return _spread(model, {**x, "decoder_input_ids": first}, None)
+
+
 def _spread(model: nn.Module, x: Nest, labels: Nest) -> Nest:
     """A dict goes by keyword and a tuple by position, unless `forward` takes it whole."""
-    parameters, named = _parameters(type(unwrapped(model)).forward), {} if labels is None else {"labels": labels}
+    parameters = _parameters(type(unwrapped(model)).forward)
+    is_span = isinstance(labels, Mapping) and set(labels) <= set(SPAN_KEYS)
+    named = labels if is_span else {} if labels is None else {"labels": labels}
     first, *others = parameters
     is_open = first.kind in (first.VAR_POSITIONAL, first.VAR_KEYWORD)
     if isinstance(x, Mapping) and (is_open or first.name in x or first.default is None):
@@ -66,7 +83,7 @@ def _accepts_one_label(model: nn.Module, x: Nest, task: int) -> bool:
     if any(map(nn.parameter.is_lazy, model.parameters())):
         return True
     try:
-        with torch.no_grad(), private_randomness(next(tensors_in(x)).device):
+        with torch.no_grad():
             with_values(NamedTensors(model), {}).model.eval()(x, task)
     except (TypeError, AttributeError, NotImplementedError):
         return False

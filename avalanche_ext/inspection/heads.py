@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.inspection.copies import with_values, without_values
@@ -110,15 +111,30 @@ def _common_name(prefixes: tuple[str, ...], name: str) -> str:
     return name
 
 
-def grow(model: nn.Module, task: TaskDescription, device: torch.device, seed: int) -> None:
-    """Grow a head that depends on the seed and the label alone, whether for training or for evaluation."""
+class _WithoutDraws(TorchFunctionMode):
+    """Leaves new weights as zeros. Like any mode, it holds only in the thread that enters it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name.endswith(("uniform_", "normal_")):
+            return (args[0] if args else kwargs["tensor"]).detach().zero_()
+        if name in ("rand", "randn", "rand_like", "randn_like"):
+            return (torch.zeros_like if name.endswith("like") else torch.zeros)(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def grow(model: nn.Module, task: TaskDescription, device: torch.device, seed: int | None) -> None:
+    """Grows a head that depends on the seed and the label alone, whether for training or for evaluation.
+
+    With no seed only its shape counts, and the global generators are left alone: another thread may be training.
+    """
     dynamic = [(m, m.training) for m in model.modules() if isinstance(m, from_avalanche("DynamicModule"))]
     for module, _ in dynamic:
         module.training = True  # In evaluation mode Avalanche would mask every class of a new head.
         for name, buffer in module._buffers.items():
             # Adaptation writes to them in place, which `Structure` could not undo.
             module._buffers[name] = None if buffer is None else buffer.clone()
-    with private_randomness(device, seed, "head", task.task_label):
+    with _WithoutDraws() if seed is None else private_randomness(device, seed, "head", task.task_label):
         from_avalanche("avalanche_model_adaptation")(model, task)
     for module, training in dynamic:
         module.training = training

@@ -44,9 +44,13 @@ def to_device(nest: Nest, device: torch.device, non_blocking: bool = False) -> N
 
 
 def logits_of(outputs: Nest) -> Tensor:
-    """The outputs themselves, their `logits`, or else their first tensor that is no loss."""
+    """The outputs themselves, their `logits`, or else their first tensor that is no loss. A model that answers
+    questions gives (samples, 2, tokens): the scores of the answer's start, and of its end.
+    """
     if isinstance(outputs, Tensor):
         return outputs
+    if isinstance(outputs, Mapping) and "start_logits" in outputs and "end_logits" in outputs:
+        return torch.stack([outputs["start_logits"], outputs["end_logits"]], 1)
     named = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
     logits = next((tensor for tensor in tensors_in([named, outputs]) if tensor.dim()), None)
     if logits is None:

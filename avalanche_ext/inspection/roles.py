@@ -16,7 +16,7 @@ from avalanche_ext.errors import UnsafeModelError
 from avalanche_ext.inspection.capture import watching, watching_rows
 from avalanche_ext.inspection.layers import is_transposed, rule_for
 from avalanche_ext.inspection.nests import tensors_in
-from avalanche_ext.inspection.tensors import NamedTensors, owner
+from avalanche_ext.inspection.tensors import NamedTensors, is_quantized, owner
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 # Independent weights stay under about 1.1 times the Marchenko-Pastur edge; trained ones pass it.
@@ -85,8 +85,18 @@ def make_plan(model: NamedTensors, run: Callable[[], Any], heads: Collection[str
         return Role.LAYER if name in ruled and name not in uses.unexplained else Role.MATRIX
 
     roles = {name: role(name).value for name in model}
-    matrices = [model[name] for name in model.parameters if roles[name] != Role.HEAD and model[name].dim() > 1]
-    return Plan(roles=roles, order=list(order), pretrained=any(map(_looks_trained, matrices)), initial={})
+    return Plan(roles=roles, order=list(order), pretrained=_is_pretrained(model, roles, ruled), initial={})
+
+
+def _is_pretrained(model: NamedTensors, roles: dict[str, str], ruled: set[str]) -> bool:
+    """A frozen table, such as one of sinusoidal positions, is no evidence: a random model has those too."""
+
+    def is_evidence(name: str) -> bool:
+        is_layer = name in ruled or isinstance(model.modules[owner(name)], nn.RNNBase)
+        return model[name].dim() > 1 and roles[name] != Role.HEAD and (roles[name] != Role.FROZEN or is_layer)
+
+    has_quantized = any(map(is_quantized, model.model.parameters()))
+    return has_quantized or any(_looks_trained(model[name]) for name in model.parameters if is_evidence(name))
 
 
 def _last_layer(model: NamedTensors, uses: "Uses", ruled: set[str]) -> list[str]:

@@ -1,11 +1,16 @@
 """The one place that decides what a batch's targets are. The metrics, the router and the transfer parts ask it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+import torch
 from torch import Tensor, nn
 
-from avalanche_ext.inspection.nests import Nest, logits_of
+from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.nests import Nest, logits_of, take_rows
+
+SPAN_KEYS = ("start_positions", "end_positions")  # the targets of a Hugging Face model that answers questions
 
 
 class Kind(Enum):
@@ -39,12 +44,43 @@ class Targets:
             return Kind.REAL
         return Kind.CLASSES if y.dim() == 1 else Kind.TOKENS
 
+    @property
+    def need_tensors(self) -> bool:
+        """A criterion of the user's own might take targets of any type."""
+        return self.criterion is None or type(self.criterion).__module__ == nn.CrossEntropyLoss.__module__
+
     def are_classes(self, y: Nest) -> bool:
         return self.kind(y) == Kind.CLASSES
 
     def counted(self, y: Tensor) -> Tensor:
         """False where a class id is the one that the criterion ignores."""
         return y != getattr(self.criterion, "ignore_index", -100)
+
+    def counted_rows(self, batch: list[Nest]) -> list[Nest]:
+        """The batch without the samples that the criterion ignores, unless that would leave none."""
+        counted = self.counted(batch[1]) if self.are_classes(batch[1]) else None
+        return take_rows(batch, counted) if counted is not None and counted.any() and not counted.all() else batch
+
+    def for_torchs_loss(self, logits: Tensor, y: Nest) -> tuple[Tensor, Nest]:
+        """Torch's losses want the classes along the second axis, and a model of text has them along the last."""
+        if isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
+            scores, wanted = self.aligned(logits, y)
+            if self.kind(wanted) == Kind.TOKENS and self.class_axis(scores, wanted) == -1:
+                return scores.movedim(-1, 1), wanted
+        return logits, y
+
+    def require_outputs_for(self, y: Nest, outputs: Nest) -> None:
+        """Raises InputError if `y` has a class for which the model has no output."""
+        logits = logits_of(outputs)
+        is_torchs = self.criterion is None or isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
+        if is_torchs and self.kind(y) in (Kind.CLASSES, Kind.TOKENS):
+            logits, y = self.aligned(logits, y)
+            width = logits.shape[axis] if (axis := self.class_axis(logits, y)) else 1
+            if width > 1 and (odd := y[self.counted(y) & ((y < 0) | (y >= width))]).numel():
+                raise InputError(
+                    f"A sample has the class {int(odd[0])}, but the model has outputs only for the classes 0 to "
+                    f"{width - 1}. Widen its last layer, or number the classes from 0."
+                )
 
     def aligned(self, outputs: Nest, y: Nest) -> tuple[Tensor, Nest]:
         """The logits, and the targets that they predict.
@@ -53,6 +89,8 @@ class Targets:
         prompt tuning, its logits begin with virtual tokens that have no labels.
         """
         logits, config = logits_of(outputs), getattr(self.model, "config", None)
+        if isinstance(y, Mapping) and tuple(y) == SPAN_KEYS:
+            return logits, torch.stack([y[key].flatten() for key in SPAN_KEYS], 1)
         if getattr(self.model, "can_generate", bool)() and not getattr(config, "is_encoder_decoder", False):
             return logits[:, -y.shape[1] : -1], y[:, 1:]
         return logits, y

@@ -1,13 +1,14 @@
 """Cut one task's network loose from Avalanche and from this package."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from avalanche_ext.core.tree import Values
-from avalanche_ext.errors import InputError
+from avalanche_ext.errors import InputError, is_machine_failure
 from avalanche_ext.inspection.heads import from_avalanche
 from avalanche_ext.serving.fingerprints import made_up
 from avalanche_ext.serving.finished import FinishedTasks
@@ -22,15 +23,17 @@ def standalone(finished: FinishedTasks, task: int) -> nn.Module:
     root = _OneTask(model, task if isinstance(model, from_avalanche("MultiTaskModule")) else None)
     _replace_heads(root, task)
     try:
-        graph = _Tracer().trace(root)
-        graph._tracer_cls = None  # A pickle would import the tracer, and so this package.
-        return fx.GraphModule(root, graph).eval()
+        return fx.GraphModule(root, _graph_of(root)).eval()
     except Exception as untraceable:
+        if is_machine_failure(untraceable):
+            raise
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)
                 return torch.jit.trace(root.eval(), (made_up(finished.outlines[task].inputs, finished.store.device),))
-        except Exception:
+        except Exception as error:
+            if is_machine_failure(error):
+                raise
             raise InputError(
                 f"Cannot export {type(model).__name__}: its forward pass cannot be traced ({untraceable}). "
                 "Move that code into a plain nn.Module that the model calls."
@@ -55,9 +58,27 @@ def _is_independent(module: nn.Module) -> bool:
     return not any(base.__module__.split(".")[0] in ("avalanche", "avalanche_ext") for base in bases)
 
 
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, module: nn.Module, qualified_name: str) -> bool:
-        return _is_independent(module)
+@torch.no_grad()
+def _graph_of(root: nn.Module) -> fx.Graph:
+    """Runs `root` on a proxy, and records each independent module as one call.
+
+    `fx.Tracer.trace` would do that by patching nn.Module for all threads, and so break their predictions.
+    """
+    tracer = fx.Tracer()
+    tracer.root, tracer.graph, tracer.tensor_attrs = root, fx.Graph(), {}
+    leaves = {name: module for name, module in root.named_modules() if _is_independent(module)}
+
+    def record(name: str, /, *args: Any, **kwargs: Any) -> fx.Proxy:
+        return tracer.create_proxy("call_module", name, args, kwargs)
+
+    try:
+        for name, module in leaves.items():
+            vars(module)["_call_impl"] = partial(record, name)  # In place of `forward`, the hooks would run twice.
+        tracer.graph.output(tracer.create_arg(root(tracer.create_proxy("placeholder", "x", (), {}))))
+    finally:
+        for module in leaves.values():
+            vars(module).pop("_call_impl", None)
+    return tracer.graph
 
 
 class _OneTask(nn.Module):

@@ -13,15 +13,14 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.core.tree import Values, map_leaves
-from avalanche_ext.errors import StateFileError, UnsafeModelError
+from avalanche_ext.errors import StateFileError, UnsafeModelError, is_machine_failure
 from avalanche_ext.inspection.attributes import set_attributes
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.copies import with_values
 from avalanche_ext.inspection.heads import Heads, TaskDescription, grow, unwrapped
 from avalanche_ext.inspection.tensors import NamedTensors, copy_of
-from avalanche_ext.serving.fingerprints import ANY_MACHINE
+from avalanche_ext.serving.fingerprints import ANY_MACHINE, is_too_large
 from avalanche_ext.serving.finished import FinishedTasks, Outline, Visit
 from avalanche_ext.serving.router import Router
 from avalanche_ext.store.file import load_tree
@@ -33,9 +32,8 @@ _FIX = "Build the model as it was when saved"
 
 
 def as_tree(finished: FinishedTasks) -> dict[str, Any]:
-    with private_randomness(finished.store.device):
-        for task in finished.outlines.keys() - finished.fingerprints.keys():
-            finished.record(task)
+    for task in finished.outlines.keys() - finished.fingerprints.keys():
+        finished.record(task)
     return finished.whole_tree()
 
 
@@ -44,12 +42,14 @@ def opened(path: str | os.PathLike[str], model: nn.Module, device: torch.device)
     """The file's tree, in today's format. Whatever is wrong with it inside the block becomes a StateFileError."""
     try:
         tree = migrated(*load_tree(Path(path).expanduser(), device), unwrapped(model)._modules)
-        yield with_frozen(tree, Heads(model).tensors(0), device)
+        yield with_frozen(tree, NamedTensors(unwrapped(model), Heads(model).rename), device)
     except StateFileError as error:
-        raise StateFileError(f"Cannot load {path}: {error}.") from None
+        raise StateFileError(f"Cannot load {path}: {error}.") from error.__cause__
     except OSError as error:
         raise StateFileError(f"Cannot load {path}: {error.strerror}. Check the path.") from None
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, SafetensorError, zlib.error) as error:
+        if is_machine_failure(error):
+            raise
         raise StateFileError(f"Cannot load {path}: its contents are inconsistent ({error!r}).") from error
 
 
@@ -57,27 +57,30 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
     """`model` gives the code and stays as it is. Its heads grow on a copy, as they grew in training."""
     store, heads = Store.from_tree(tree["store"], device), Heads(with_values(NamedTensors(unwrapped(model)), {}).model)
     heads.model.train()
-    last_visit, outlines = {visit["task"]: visit for visit in tree["history"]}, {}
-    _check_classes(tree["history"], store)
-    for visit in tree["history"]:
+    history = visits_that_count(tree["history"], store)
+    _check_sizes(history, store, tree["router"])
+    last_visit, outlines = {visit["task"]: visit for visit in history}, {}
+    for visit in history:
         task = visit["task"]
         if heads.grows:
-            grow(heads.model, TaskDescription(task, visit["classes"]), device, seed=0)
+            grow(heads.model, TaskDescription(task, visit["classes"]), device, seed=None)
         if task in store and visit is last_visit[task]:
             outlines[task] = Outline(heads.outline(task), **tree["tasks"][task])
             for attributes in (tree["attributes"], outlines[task].attributes):
                 set_attributes(outlines[task].model, attributes)
             _check_tensors(store, task, outlines[task].model, heads)
-    if extra := [name for name in outlines[store.labels[-1]].model if name not in store.tasks[store.labels[-1]]]:
+    if extra := [name for name in outlines[store.labels[-1]].model if not any(name in t for t in store.tasks.values())]:
         raise StateFileError(f"the file lacks {', '.join(extra[:5])}. {_FIX}")
     store.check_coded_blocks()
-    finished = assembled(tree, store, model, outlines)
-    with private_randomness(device):
-        for task in store.labels:
-            try:
-                finished.verify(task, ANY_MACHINE)
-            except UnsafeModelError:
-                raise StateFileError(f"task {task} gave other logits than this model's code gives. {_FIX}") from None
+    checks = {task: None if is_too_large(outlines[task].inputs) else check for task, check in tree["checks"].items()}
+    finished = assembled(tree | {"history": history, "checks": checks}, store, model, outlines)
+    for task in store.labels:
+        try:
+            finished.verify(task, ANY_MACHINE)
+        except UnsafeModelError as error:
+            message = f"task {task} gave other logits than this model's code gives. {_FIX}"
+            raise StateFileError(message) from error.__cause__
+        if checks.get(task, True) is not None:  # Running a model that has none might draw random numbers.
             finished.record(task)  # as this machine rounds
     return finished
 
@@ -87,22 +90,37 @@ def assembled(tree: dict[str, Any], store: Store, model: nn.Module, outlines: di
     return FinishedTasks(store, ModelCall(model), outlines, tree["history"], tree["attributes"], tree["checks"], router)
 
 
-def _check_classes(history: list[Visit], store: Store) -> None:
-    """A head is stored with a row per class, which bounds what growing it allocates."""
-    stored = [math.prod(encoding.form(store)[0]) for kept in store.tasks.values() for encoding in kept.values()]
+def visits_that_count(history: list[Visit], store: Store) -> list[Visit]:
+    """A forgotten task's classes have made a single growing head wider. That matters only to tasks that came later."""
+    last = max((at for at, visit in enumerate(history) if visit["task"] in store), default=-1)
+    return [visit if at <= last else Visit(task=visit["task"], classes=[0]) for at, visit in enumerate(history)]
+
+
+def _check_sizes(history: list[Visit], store: Store, router: dict[str, Any] | None) -> None:
+    """A size that the file declares must be backed by data in the file, before anything is allocated for it."""
+    store.check_declared_sizes()
+    largest = max(math.prod(encoding.form(store)[0]) for kept in store.tasks.values() for encoding in kept.values())
     for visit in history:
-        if max(visit["classes"], default=0) > max(stored):
+        if max(visit["classes"], default=0) > largest:  # A head is stored with a row per class.
             raise StateFileError(f"task {visit['task']} names more classes than its head has")
+    if router is not None:
+        how, columns = router["features"], router["columns"].values()
+        is_wrong = how["kind"] != "patches" and any(how["size"] != each["weights"].shape[1] for each in columns)
+        if is_wrong or any(each["outputs"] > largest for each in columns):
+            raise StateFileError("its router declares other sizes than it has")
 
 
 def _check_tensors(store: Store, task: int, model: NamedTensors, heads: Heads) -> None:
-    """Before anything is decoded. A head may have grown since, and a buffer may be resized by its layer."""
+    """A head may have grown since, and a buffer may be resized by its layer. If a layer was replaced between tasks,
+    the model may have it in any of the shapes that it has had.
+    """
     if missing := [name for name in store.tasks[task] if name not in model]:
         raise StateFileError(f"this model lacks {', '.join(missing[:5])}. {_FIX}")
     for name, encoding in store.tasks[task].items():
         (shape, dtype), here = encoding.form(store), list(model[name].shape)
         has_grown = heads.in_head(name) and shape[:1] <= here[:1] and shape[1:] == here[1:]
-        if dtype != model[name].dtype or not (shape == here or has_grown or name in model.buffers):
+        others = (kept[name].form(store)[0] for kept in store.tasks.values() if name in kept)
+        if dtype != model[name].dtype or not (shape == here or has_grown or name in model.buffers or here in others):
             there = f"{tuple(shape)} {dtype}"
             raise StateFileError(f"{name} is {there} there and {tuple(here)} {model[name].dtype} here. {_FIX}")
 

@@ -15,6 +15,7 @@ from avalanche_ext.inspection.nests import Nest
 
 Form = dict[str, Any]  # one of: tensor, mapping, list, tuple, value
 SIZE = 16
+MAX_MADE_UP_VALUES = 2**24
 # As shares of the largest logit. Another number of threads rounds differently, and another machine more so.
 SAME_MACHINE, ANY_MACHINE = 1e-4, 5e-3
 
@@ -25,8 +26,8 @@ def of(logits: Tensor) -> Tensor:
     return present[chosen.to(present.device)].cpu()
 
 
-def agree(expected: Tensor, found: Tensor | None, tolerance: float) -> bool:
-    if found is None or found.shape != expected.shape:
+def agree(expected: Tensor, found: object, tolerance: float) -> bool:
+    if not isinstance(found, Tensor) or found.shape != expected.shape:
         return False
     if tolerance and expected.is_floating_point():
         tolerance = max(tolerance, 8 * torch.finfo(expected.dtype).eps)
@@ -47,6 +48,23 @@ def form_of(x: Nest) -> Form:
     return {"value": x if type(x) in (bool, int, float) else None}
 
 
+def sample_shapes(form: Form) -> list[tuple[str, list[int], str]]:
+    """Each tensor's place in the nest, the shape of one sample, and its type."""
+    return [(place, shape[1:], dtype) for place, (shape, dtype, _) in _tensors(form)]
+
+
+def is_too_large(form: Form) -> bool:
+    return sum(math.prod(shape) for _, (shape, _, _) in _tensors(form)) > MAX_MADE_UP_VALUES
+
+
+def _tensors(form: Form, place: str = "") -> list[tuple[str, Any]]:
+    ((kind, content),) = form.items()
+    if kind in ("tensor", "value"):
+        return [(place, content)] if kind == "tensor" else []
+    items = content.items() if kind == "mapping" else enumerate(content)
+    return [found for key, inner in items for found in _tensors(inner, f"{place}/{key}")]
+
+
 def made_up(form: Form, device: torch.device) -> Nest:
     """The same on every machine and version of torch, since it draws no random numbers."""
     ((kind, content),) = form.items()
@@ -57,6 +75,8 @@ def made_up(form: Form, device: torch.device) -> Nest:
     if kind == "value":
         return content
     shape, dtype, span = content
+    if is_too_large(form):
+        raise ValueError(f"an input of shape {tuple(shape)} is too large to make up")
     index = torch.arange(1, math.prod(shape) + 1).reshape(shape)
     scattered = (index % 8191).square() * 2654435761 % 8191
     values = span[1] - scattered % (span[1] - span[0] + 1) if span else (scattered + 1) / 8192

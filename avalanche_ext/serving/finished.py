@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
 from typing import Any, NamedTuple, TypedDict
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_ext.core.tree import Values, stored_bytes
-from avalanche_ext.errors import InputError, UnsafeModelError
+from avalanche_ext.errors import InputError, UnsafeModelError, refusal_of
 from avalanche_ext.inspection.attributes import Attributes
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.capture import embeddings
@@ -118,6 +118,8 @@ class FinishedTasks:
                 "Without a task, predicting needs a finished task, and `infer_task=True` from the first task on. "
                 "Train with that, or give the task."
             )
+        if not row_count(x):
+            raise InputError("The inputs have no rows, so there is no task to find. Give at least one.")
         with torch.autocast(self.store.device.type, enabled=False):
             return self.router.evidence(self.features(x))
 
@@ -167,32 +169,40 @@ class FinishedTasks:
 
     def verify(self, task: int, tolerance: float = SAME_MACHINE) -> None:
         expected = self.fingerprints.get(task)
-        if expected is not None and not fingerprints.agree(expected, self._fingerprint(task), tolerance):
+        found = None if expected is None else self._fingerprint(task)
+        if expected is not None and not fingerprints.agree(expected, found, tolerance):
             raise UnsafeModelError(
                 f"Task {task} no longer gives the logits that it gave when it was finished. The model's code, or "
                 "something outside the model that it reads, has changed, or a weight that the task shares has moved. "
                 "Undo that change."
-            )
+            ) from (found if isinstance(found, Exception) else None)
         self._verified.add(task)
 
-    def record(self, task: int) -> None:
-        """Take the task's fingerprint. A model that draws random numbers, or refuses made-up inputs, has none."""
-        first, second = self._fingerprint(task), self._fingerprint(task)
-        self.fingerprints[task] = first if first is not None and fingerprints.agree(first, second, 0) else None
+    def record(self, task: int) -> str | None:
+        """Takes the task's fingerprint. If there can be none, it returns the reason."""
+        first, reason = self._fingerprint(task), None
+        if isinstance(first, Exception):
+            reason = f"it cannot run on a made-up input ({first})"
+        elif not fingerprints.agree(first, self._fingerprint(task), 0):
+            reason = "it gives other logits each time, also in evaluation mode"
+        self.fingerprints[task] = first if isinstance(first, Tensor) and reason is None else None
         self._verified.add(task)
+        return reason
 
     def without(self, task: int, store: Store) -> "FinishedTasks":
         outlines, kept = ({t: v for t, v in by.items() if t != task} for by in (self.outlines, self.fingerprints))
         router = self.router and self.router.without(task)
         return replace(self, store=store, outlines=outlines, fingerprints=kept, router=router)  # type: ignore[arg-type]
 
-    def _fingerprint(self, task: int) -> Tensor | None:
-        device = self.store.device
+    def _fingerprint(self, task: int) -> Tensor | Exception:
+        device, found = self.store.device, []
+
+        def run() -> None:
+            x = made_up(self.outlines[task].inputs, device)
+            found.append(fingerprints.of(logits_of(self.call(model.model, x, task))))
+
         with self._borrowed(task) as model, torch.no_grad(), torch.autocast(device.type, enabled=False):
-            with suppress(Exception):
-                x = made_up(self.outlines[task].inputs, device)
-                return fingerprints.of(logits_of(self.call(model.model, x, task)))
-            return None
+            return refusal_of(run) or found[0]
 
     @contextmanager
     def _borrowed(self, task: int | None) -> Iterator[NamedTensors]:

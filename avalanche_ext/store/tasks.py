@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avalanche_ext.core import rounding
+from avalanche_ext.core import codec, rounding
 from avalanche_ext.core.tree import Values, stored_bytes
 from avalanche_ext.errors import StateFileError
 from avalanche_ext.store.cache import Cache
@@ -102,6 +102,11 @@ class Store:
             nodes.append(KINDS[kind](*(nodes[f["node"]] if isinstance(f, dict) else f for f in fields)))
         tasks = {task: {name: nodes[at] for name, at in kept.items()} for task, kept in tree["tasks"].items()}
         return Store(device, tasks, tree["shared"], Masks(tree["masks"]["shapes"], tree["masks"]["groups"]))
+
+    def check_declared_sizes(self) -> None:
+        for node in self._nodes():
+            if isinstance(node, Rounded) and math.prod(node.shape) > codec.MAX_RATIO * len(node.packed):
+                raise StateFileError(f"a coded block is too short for a weight of shape {tuple(node.shape)}")
 
     def check_coded_blocks(self) -> None:
         """Decode everything once. The tasks' shapes must have been checked, since they bound what is allocated."""

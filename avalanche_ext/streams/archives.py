@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from avalanche_ext.core.codec import MAX_RATIO
 from avalanche_ext.errors import InputError
 from avalanche_ext.streams.checks import compare_classes, compare_scales
 from avalanche_ext.streams.tasks import Images, Task, normalised
@@ -40,6 +41,10 @@ def _read_array(path: Path, archive: zipfile.ZipFile, key: str) -> np.ndarray:
         shape, _, dtype = header(member)
         if math.prod(shape) * dtype.itemsize > MAX_ARRAY_BYTES:
             raise InputError(f"{key} in {path} is over {MAX_ARRAY_BYTES >> 30} GiB. Use a folder of images instead.")
+        if math.prod(shape) * dtype.itemsize > min(
+            archive.getinfo(member.name).file_size, MAX_RATIO * path.stat().st_size
+        ):
+            raise EOFError(f"{key} declares the shape {shape}, but holds fewer values")
         member.seek(0)
         return np.lib.format.read_array(member, allow_pickle=False)
 
@@ -69,7 +74,7 @@ def _labels(source: str, key: str, y: np.ndarray, samples: int) -> np.ndarray:
         y = y[:, 0]
     elif y.ndim == 2 and y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
         y = y.argmax(1)
-    if y.shape != (samples,) or not samples or (y.dtype.kind == "f" and not (y == y.round()).all()):
+    if y.shape != (samples,) or not samples or (y.dtype.kind == "f" and not (np.isfinite(y) & (y == y.round())).all()):
         raise InputError(f"{key} in {source} must give one class to each of its {samples} samples, and at least one.")
     return y
 
@@ -80,6 +85,8 @@ def _images(source: str, key: str, x: np.ndarray) -> torch.Tensor:
         raise InputError(
             f"{key} in {source} must be finite numbers with 2 to 4 axes, not {x.dtype} of shape {x.shape}."
         )
+    if not x.size:
+        raise InputError(f"{key} in {source} has the shape {x.shape}, and so no values. Save the samples' features.")
     images = torch.from_numpy(np.ascontiguousarray(x, np.uint8 if x.dtype == np.uint8 else np.float32))
     if images.dim() == 3:
         return images[:, None]

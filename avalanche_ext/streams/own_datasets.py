@@ -7,6 +7,7 @@ from avalanche.benchmarks.scenarios import CLScenario, benchmark_from_datasets
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from avalanche_ext.datasets.collating import TASK_KEY
 from avalanche_ext.errors import InputError
@@ -20,7 +21,12 @@ def from_datasets(
         raise InputError(
             f"There are {len(train)} training and {len(test)} test datasets. Give a list of each, in pairs."
         )
-
+    for data in (*train, *test):
+        if isinstance(data, IterableDataset) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+            raise InputError(
+                f"A {type(data).__name__} cannot be read by index, and the methods draw random samples of each task. "
+                "Give a dataset that has a length, such as list(dataset)."
+            )
     if any(isinstance(data, Mapping) or (len(data) and isinstance(data[0], Tensor)) for data in (train[0], test[0])):
         raise InputError("These are samples, not datasets. Give lists with a dataset per task, as in [train], [test].")
 

@@ -51,6 +51,9 @@ class PlainLoop:
         engine.end_training()
         engine.store()
 
+    def prepared(self, batch):
+        return batch
+
     def rows_of(self, task):
         return self.batch
 

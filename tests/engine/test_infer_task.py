@@ -214,8 +214,8 @@ def test_the_discriminant_from_sums_is_the_one_from_all_samples(monkeypatch):
     monkeypatch.setattr(discriminant, "SHRINKAGE", 0)
     x, y = blobs(0, 300, noise=3)
     x = x @ torch.randn(12, 12, generator=torch.Generator().manual_seed(0)) + 20
-    _, means, scatter, rows = discriminant.summarise(zip(x.split(70), y.split(70), strict=True))
-    weights, biases = discriminant.solve(scatter, rows, means)
+    _, means, scatter, counts = discriminant.summarise(zip(x.split(70), y.split(70), strict=True))
+    weights, biases = discriminant.solve(scatter, sum(counts), means, counts)
     expected = LinearDiscriminantAnalysis(solver="lsqr").fit(x, y).predict_proba(x)
     torch.testing.assert_close((x @ weights.T + biases).softmax(1), torch.tensor(expected).float(), atol=0.02, rtol=0)
 

@@ -148,7 +148,8 @@ def _in_changes(field, value):
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (_in_changes(2, lambda shape: [10**12, shape[1]]), "there and"),
+        (_in_changes(2, lambda shape: [10**12, shape[1]]), "too short for a weight"),
+        (_in_changes(2, lambda shape: [shape[0] + 1, shape[1]]), "there and"),
         (lambda tree: tree["finished"]["history"][0].update(classes=[10**12]), "more classes"),
         (_in_changes(1, lambda _: {"node": 10**6}), "inconsistent"),
         (_in_changes(4, lambda _: b"12345678"), "coded block"),

@@ -8,7 +8,7 @@ from torch import nn
 
 from avalanche_ext import ONE
 from avalanche_ext.evaluation import ContinualMetrics, WandbLogger
-from avalanche_ext.evaluation.accuracy import Accuracy
+from avalanche_ext.inspection.accuracy import Accuracy
 from avalanche_ext.inspection.targets import Targets
 from avalanche_ext.streams import permuted_digits
 from tests.helpers import build, dataset, stream, trained

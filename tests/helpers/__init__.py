@@ -100,6 +100,15 @@ def same_predictions(a, b, tasks, shape=(12,)):
     return all(torch.equal(a.predict(x, task), b.predict(x, task)) for task in tasks)
 
 
+def on_host(host, *plugins, model=None, **options):
+    """One of Avalanche's own strategies, with our plugin."""
+    torch.manual_seed(0)
+    model = model or small_model(heads=False, classes=9)
+    defaults = {"criterion": nn.CrossEntropyLoss(), "train_mb_size": 16, "eval_mb_size": 64, "train_epochs": 3}
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    return host(model=model, optimizer=optimizer, plugins=list(plugins), **{"evaluator": None, **defaults, **options})
+
+
 def store_of(strategy):
     return strategy.method._finished.store
 

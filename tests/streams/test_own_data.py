@@ -3,6 +3,7 @@
 import json
 import shutil
 import unicodedata
+import zipfile
 
 import numpy as np
 import pytest
@@ -210,3 +211,23 @@ def test_bad_settings_files_are_named(tmp_path, text, message):
     (tmp_path / "config").write_text(text)
     with pytest.raises(InputError, match=message):
         Job.checked(read_config(tmp_path / "config"))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [({"x": np.zeros((24, 0))}, "and so no values"), ({"y": np.array([np.inf, 1, 2, 3] * 6)}, "must give one class")],
+)
+def test_an_archive_without_features_or_with_an_infinite_label_is_refused(arrays, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        from_archive(archive(tmp_path / "data.npz", **arrays), 2)
+
+
+def test_an_archive_that_declares_more_values_than_it_holds_is_refused_before_they_are_allocated(tmp_path):
+    with zipfile.ZipFile(tmp_path / "data.npz", "w") as file:
+        for key in ("x_train", "y_train", "x_test", "y_test"):
+            with file.open(f"{key}.npy", "w") as member:
+                np.lib.format.write_array_header_1_0(
+                    member, {"descr": "<f4", "fortran_order": False, "shape": (10**9,)}
+                )
+    with pytest.raises(InputError, match=r"declares the shape \(1000000000,\)"):
+        from_archive(tmp_path / "data.npz", 2)

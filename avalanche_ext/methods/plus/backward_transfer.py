@@ -56,7 +56,7 @@ class Rehearsal(Part):
         return loss
 
     def after_storing(self, task: CurrentTask) -> None:
-        self.state["samples"][task.label] = palette.pack(task.data.sample(self.samples)[:2])
+        self.state["samples"][task.label] = palette.pack(task.data.labelled_sample(self.samples)[:2])
 
     def forget(self, task: int) -> None:
         self.state["samples"].pop(task, None)

@@ -7,6 +7,7 @@ from torch import Tensor
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Trial
+from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.stil.detector import Findings
 
@@ -27,8 +28,10 @@ class RelatedTasks(Findings):
         self.skills: dict[int, float] = {}
 
     def choose_start(self, task: CurrentTask) -> None:
-        if candidates := [other for other in task.earlier[-MAX_CANDIDATES:] if other != task.label]:
-            batch, trials = task.data.sample(SAMPLES), (task.trial(of=other) for other in candidates)
+        if candidates := [
+            other for other in task.earlier[-MAX_CANDIDATES:] if other != task.label and task.fits(other)
+        ]:
+            batch, trials = task.data.labelled_sample(SAMPLES), (task.trial(of=other) for other in candidates)
             skills = dict(zip(candidates, (_skill(task, trial, batch) for trial in trials), strict=True))
             self.skills = {other: skill for other, skill in skills.items() if skill > MIN_SKILL}
 
@@ -43,13 +46,15 @@ class RelatedTasks(Findings):
 
 
 def _skill(task: CurrentTask, trial: Trial, batch: Batch) -> float:
-    try:
-        if (logits := trial.class_scores(batch)) is not None:
-            return _kappa(logits, batch[1])
-        untrained = task.trial(task.initial).loss(batch)
-        return 1 - trial.loss(batch) / untrained if untrained > 0 else 0
-    except (RuntimeError, ValueError):  # The earlier network takes inputs, or gives outputs, of another shape.
-        return 0
+    if (logits := trial.class_scores(batch)) is not None:
+        return _kappa(logits, batch[1])
+    if any(
+        name not in trial.tensors or trial.tensors[name].shape != task.tensors[name].shape
+        for name in task.names(Role.HEAD)
+    ):
+        return 0  # Its outputs have another shape, so it has no loss on these targets.
+    untrained = task.trial(task.alike(task.initial)).loss(batch)
+    return 1 - trial.loss(batch) / untrained if untrained > 0 else 0
 
 
 def _kappa(logits: Tensor, y: Tensor) -> float:

@@ -66,7 +66,7 @@ class BestStart(Part):
             self.whole_parent = [t for t, skill in skills.items() if skill >= NEARLY_BEST * max(skills.values())][-1]
             task.inherit(self.whole_parent, _inheritable(task))
             return
-        batch = task.data.sample(PROBE_SAMPLES)
+        batch = task.data.labelled_sample(PROBE_SAMPLES)
         # Tokens are no targets for a regression.
         if task.passes.have_own_loss and not task.passes.targets.are_classes(batch[1]):
             _inherit_whole_if_it_predicts(task, task.earlier[-1], batch)
@@ -119,7 +119,7 @@ def probe_error(features: Tensor, targets: Tensor) -> float:
 
 
 def _probe_errors(task: CurrentTask, values: Values, layers: list[str], batch: Batch) -> dict[str, float]:
-    features = task.trial(task.without_head(values)).features(layers, batch)
+    features = task.trial(task.alike(task.without_head(values))).features(layers, batch)
     return {layer: probe_error(features[layer], next(tensors_in(batch[1]))) for layer in features}
 
 

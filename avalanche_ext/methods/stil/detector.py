@@ -148,11 +148,12 @@ class SimilarTasks(Findings):
         are not `wanted` of that task.
         """
         measure = wasserstein if self.rule == "printed" else calibrated_distance
-        trial = task.trial(task.without_head(values))
+        trial = task.trial(task.alike(task.without_head(values)))
         distances: dict[str, list[float]] = {layer: [] for layer in layers}
         new = trial.features(layers, [self.kept(task.key)])
         for other, at in wanted.items():
-            old = trial.features(at, [self.kept(other)]) if at else {}
+            kept = [self.kept(other)] if at else []
+            old = trial.features(at, kept) if at and (task.has_inputs_like(other) or trial.accepts(kept)) else {}
             for layer in layers:
                 comparable = layer in new and layer in old
                 distances[layer].append(measure(new[layer], old[layer]) if comparable else float("inf"))

@@ -32,7 +32,7 @@ class HoldOut(Part):
             order = torch.randperm(len(dataset)).tolist()
             validation = dataset.subset(order[:count])
             data.train_on(dataset.subset(order[count:]))
-        self.batch = data.sample(MAX_HELD_OUT, validation)
+        self.batch = data.labelled_sample(MAX_HELD_OUT, validation)
 
 
 class EarlyStopping(Part):

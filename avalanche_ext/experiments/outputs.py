@@ -1,0 +1,55 @@
+"""Write a job's tables, figures and settings without overwriting a file that somebody else wrote or edited.
+
+A hidden file in the folder has a checksum of each file that we wrote.
+"""
+
+import hashlib
+import itertools
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from avalanche_ext.files import replacing, write_text
+
+CHECKSUMS = ".avalanche-ext.json"
+
+
+@contextmanager
+def replacing_own(path: Path) -> Iterator[Path]:
+    """Yields a draft of `path`. If that name is taken by another file, ours is called `name.1.suffix`, and so on."""
+    known = _checksums(path.parent)
+    names = itertools.chain([path], (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1)))
+    target = next(name for name in names if not name.exists() or known.get(name.name) == _checksum(name))
+    with replacing(target) as draft:
+        yield draft
+    _remember(path.parent, [target])
+    if target != path:
+        print(f"{path} is not as this command left it, so it stays, and ours is {target.name}.", file=sys.stderr)
+
+
+def write_own_text(path: Path, text: str) -> None:
+    with replacing_own(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def adopt(folder: Path, patterns: Iterable[str]) -> None:
+    """Takes these files as ours, in a folder that a version without checksums wrote."""
+    if not (folder / CHECKSUMS).exists():
+        _remember(folder, [path for pattern in patterns for path in folder.glob(pattern)])
+
+
+def _remember(folder: Path, paths: list[Path]) -> None:
+    write_text(folder / CHECKSUMS, json.dumps(_checksums(folder) | {path.name: _checksum(path) for path in paths}))
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads((folder / CHECKSUMS).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):  # Then no file counts as ours, which loses nothing.
+        return {}
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else "no file"

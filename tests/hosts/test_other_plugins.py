@@ -1,0 +1,128 @@
+"""`forget` and rollback are all or nothing, and cover what Avalanche's plugins hold of the task."""
+
+import copy
+
+import pytest
+import torch
+from avalanche import training
+from avalanche.benchmarks import nc_benchmark
+from avalanche.core import SupervisedPlugin
+from avalanche.training import plugins, storage_policy
+from torch.utils.data import TensorDataset
+
+from avalanche_ext import WSN
+from avalanche_ext.engine import engine
+from avalanche_ext.errors import DivergedError
+from avalanche_ext.plugins import STILPlugin, STILPlusPlugin
+from tests.helpers import blob_stream, blobs, dataset, on_host, same_predictions, stream, trained
+
+pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
+BUFFERS = {
+    "by experience": storage_policy.ExperienceBalancedBuffer,
+    "by class": storage_policy.ClassBalancedBuffer,
+    "reservoir": storage_policy.ReservoirSamplingBuffer,
+}
+ROUTED = {"infer_task": True, "router_size": 32}
+
+
+def tasks(labels):
+    """Task i has the classes 3i to 3i + 2."""
+    return stream(*(dataset(*blobs(index, first_class=3 * index), label) for index, label in enumerate(labels)))
+
+
+def classes_in(data):
+    return {int(data[index][1]) for index in range(len(data))}
+
+
+@pytest.mark.parametrize("options", [{}, ROUTED], ids=["labels", "no labels"])
+@pytest.mark.parametrize("buffer", BUFFERS)
+def test_forget_takes_a_tasks_samples_out_of_a_replay_buffer(buffer, options):
+    replay = plugins.ReplayPlugin(60, storage_policy=BUFFERS[buffer](60))
+    *early, last = tasks((0, 0, 0) if options else (0, 1, 2))
+    strategy = on_host(training.Naive, method := STILPlusPlugin(**options), replay)
+    strategy.train(early)
+    assert classes_in(replay.storage_policy.buffer) == set(range(6))
+    method.forget(0)
+    assert classes_in(replay.storage_policy.buffer) == {3, 4, 5}
+    strategy.train(last)
+    assert method.finished_tasks() == [1, 2] and classes_in(replay.storage_policy.buffer) == set(range(3, 9))
+
+
+def test_forget_reaches_cumulative_data_and_the_memories_of_gem_agem_ewc_and_lwf():
+    gem, agem, ewc, lwf = (
+        plugins.GEMPlugin(16, 0),
+        plugins.AGEMPlugin(16, 8),
+        plugins.EWCPlugin(0.1),
+        plugins.LwFPlugin(),
+    )
+    gem.solve_quadprog = lambda gradient: gradient  # Avalanche's needs a solver that may not be installed.
+    data = TensorDataset(*blobs(0, 180, classes=9))
+    *early, last = nc_benchmark(data, data, 3, task_labels=True, shuffle=False).train_stream
+    strategy = on_host(training.Cumulative, method := STILPlusPlugin(), gem, agem, ewc, lwf, train_epochs=1)
+    strategy.train(early)
+    method.forget(1)
+    assert classes_in(strategy.dataset) == {0, 1, 2} == classes_in(*agem.buffers)
+    assert set(torch.cat(list(gem.memory_y.values())).tolist()) == {0, 1, 2}
+    assert ewc.saved_params[0] and not ewc.saved_params[1] and lwf.lwf.prev_model is None
+    strategy.train(last)
+    assert method.finished_tasks() == [0, 2]
+
+
+def test_a_forget_that_fails_changes_nothing(monkeypatch):
+    *early, last = blob_stream()
+    strategy, untouched = (trained(WSN, early, plugins=[plugins.ReplayPlugin(20)]) for _ in range(2))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine, "show_latest_task", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        strategy.forget(0)
+    torch.testing.assert_close(strategy.model.state_dict(), untouched.model.state_dict(), rtol=0, atol=0)
+    for each in (strategy, untouched):
+        each.train(last)
+    assert same_predictions(strategy, untouched, range(3))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [lambda: plugins.ReplayPlugin(30), lambda: plugins.EWCPlugin(1), lambda: plugins.SynapticIntelligencePlugin(1)],
+)
+def test_a_diverged_task_leaves_nothing_in_another_plugin(other):
+    first, second, _ = tasks((0, 1, 2))
+    x, y = blobs(1, first_class=3)
+    x[::2, 0] = torch.nan
+    results = []
+    for fails in (True, False):
+        strategy = on_host(training.Naive, method := STILPlugin(), other())
+        strategy.train(first)
+        if fails:
+            with pytest.raises(DivergedError):
+                strategy.train(stream(dataset(x, y, 1)))
+        torch.manual_seed(1)
+        strategy.train(second)
+        results.append(method)
+    assert same_predictions(*results, (0, 1))
+
+
+class FailsAtTheEnd(SupervisedPlugin):
+    armed = False
+
+    def after_training_exp(self, strategy, **kwargs):
+        if self.armed:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("options", [{}, ROUTED], ids=["labels", "no labels"])
+def test_a_trained_task_survives_another_plugins_error_and_a_retry_replaces_it(options):
+    first, second, third = tasks((0, 0, 0) if options else (0, 1, 2))
+    replay, failing = plugins.ReplayPlugin(30), FailsAtTheEnd()
+    strategy = on_host(training.Naive, method := STILPlusPlugin(**options), replay, failing)
+    strategy.train(first)
+    failing.armed = True
+    with pytest.raises(KeyboardInterrupt):
+        strategy.train(second)
+    assert method.finished_tasks() == [0, 1]
+    failing.armed, replay.batch_size_mem = False, 4
+    going_on = copy.deepcopy(strategy)
+    strategy.train(copy.deepcopy(second))
+    assert method.finished_tasks() == [0, 1]
+    assert (len(replay.storage_policy.buffer_groups), replay.batch_size_mem) == (2, 4)
+    going_on.train(third)
+    assert going_on.plugins[0].finished_tasks() == [0, 1, 2]
