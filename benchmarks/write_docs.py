@@ -79,20 +79,24 @@ def measurement(name: str) -> str:
 
 
 def reproduction() -> str:
+    """A row for each published figure that we have run, and then a list of the others."""
     ran = [group for path in sorted(RESULTS.glob("*/results.json")) for group in groups_of(path.parent.name)]
     by_experiment = {(group.protocol, group.benchmark, group.strategy): group for group in ran}
     rows = [["Stream", "Method", "Protocol", "Published", "Ours", "Seeds", "Verdict", "Remark"]]
+    not_run: dict[str, list[str]] = {}
     for protocol, streams in read_config(ROOT / "benchmarks" / "published.yaml").items():
         for stream, methods in streams.items():
             remark = methods.pop("remark", "")
             for method, published in methods.items():
                 group = by_experiment.get((protocol, stream, method))
-                values = group.values("acc") if group else []
-                close = values and 100 * fmean(values) >= published - REPRODUCES_WITHIN
-                verdict = "reproduces" if close else "falls short" if values else "not run"
+                if not (values := group.values("acc") if group else []):
+                    not_run.setdefault(method, []).append(f"`{stream}` ({published:.2f})")
+                    continue
+                verdict = "reproduces" if 100 * fmean(values) >= published - REPRODUCES_WITHIN else "falls short"
                 ours = tables.mean_and_deviation(values, 100, 2)
                 rows.append([stream, method, protocol, f"{published:.2f}", ours, str(len(values)), verdict, remark])
-    return tables.markdown(rows)
+    others = "; ".join(f"`{method}` on {', '.join(streams)}" for method, streams in not_run.items())
+    return f"{tables.markdown(rows)}\nWe have not run these, whose published ACC is in brackets: {others}.\n"
 
 
 def mixed_by_kind() -> str:

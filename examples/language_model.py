@@ -12,7 +12,6 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from avalanche_ext import STILPlus
-from avalanche_ext.streams import from_datasets
 
 LENGTH = 48
 
@@ -40,7 +39,7 @@ for text in texts:
 model = get_peft_model(AutoModelForCausalLM.from_pretrained(arguments.model), LoraConfig(task_type="CAUSAL_LM", r=8))
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 # With no criterion, the model computes its own loss.
-strategy = STILPlus(model=model, optimizer=optimizer, criterion=None, train_mb_size=4, evaluator=None)
+strategy = STILPlus(model=model, optimizer=optimizer, criterion=None, train_mb_size=4)
 
 
 @torch.no_grad()
@@ -49,8 +48,8 @@ def perplexity(network: torch.nn.Module, task: int) -> float:
 
 
 before, then = [perplexity(model, task) for task in range(len(texts))], []
-for task, experience in enumerate(from_datasets(train, test).train_stream):
-    strategy.train(experience)
+for samples in train:
+    task = strategy.learn(samples)
     then.append(perplexity(strategy.export(task), task))
 
 for task in strategy.finished_tasks():

@@ -16,7 +16,6 @@ from scipy import fft, integrate, linalg, ndimage, optimize, signal, sparse, spe
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
 
 from avalanche_ext import STILPlus
-from avalanche_ext.streams import from_datasets
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a model name or folder")
@@ -43,33 +42,27 @@ else:
         if function.__doc__
     ]
 
-tokenizer, train, test = AutoTokenizer.from_pretrained(arguments.model), [], []
-random.Random(0).shuffle(rows)
-for domain in sorted({row[0] for row in rows})[: arguments.tasks]:
-    own = [row[1:] for row in rows if row[0] == domain][: arguments.samples]
-    intents = sorted({intent for intent, _ in own})
-    samples = [{**tokenizer(text, truncation=True, max_length=32), "labels": intents.index(y)} for y, text in own]
-    test.append(samples[: len(samples) // 5])
-    train.append(samples[len(samples) // 5 :])
-pad = DataCollatorWithPadding(tokenizer)
-
 torch.manual_seed(0)
-classes = 1 + max(sample["labels"] for samples in train + test for sample in samples)
-base = AutoModelForSequenceClassification.from_pretrained(arguments.model, num_labels=classes)
+tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+base, pad = AutoModelForSequenceClassification.from_pretrained(arguments.model), DataCollatorWithPadding(tokenizer)
 model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", r=8, lora_alpha=16))
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-strategy = STILPlus(model=model, optimizer=optimizer, train_mb_size=16, train_epochs=5, evaluator=None)
+strategy = STILPlus(model=model, optimizer=optimizer, train_mb_size=16, train_epochs=5)
 
-finished = []
-for task, experience in enumerate(from_datasets(train, test, pad).train_stream):
-    strategy.train(experience)
-    x = pad(test[task])
-    finished.append((x, x.pop("labels"), strategy.predict(x, task)))
+random.Random(0).shuffle(rows)
+finished = {}
+for domain in sorted({row[0] for row in rows})[: arguments.tasks]:
+    own = [row[1:] for row in rows if row[0] == domain][: arguments.samples]
+    test, train = own[: len(own) // 5], own[len(own) // 5 :]
+    samples = [{**tokenizer(text, truncation=True, max_length=32), "labels": intent} for intent, text in train]
+    strategy.learn(samples, task=domain, collate_fn=pad)
+    x = tokenizer([text for _, text in test], truncation=True, max_length=32, padding=True, return_tensors="pt")
+    finished[domain] = x, [intent for intent, _ in test], strategy.predict(x, domain)
 
-for task, (x, y, then) in enumerate(finished):
-    now = strategy.predict(x, task)
-    accuracy, drift = (now.argmax(1) == y).float().mean(), (now - then).abs().max()
-    print(f"Task {task}: accuracy {accuracy:.1%}, largest logit drift {drift:g}")
+for domain, (x, intents, then) in finished.items():
+    now, classes = strategy.predict(x, domain), strategy.classes(domain)
+    right = sum(classes[column] == intent for column, intent in zip(now.argmax(1), intents, strict=True))
+    print(f"Task {domain}: accuracy {right / len(intents):.1%}, largest logit drift {(now - then).abs().max():g}")
 strategy.save(arguments.out, inference_only=True, frozen_weights=False)
 adapters = len(finished) * 2 * model.get_nb_trainable_parameters()[0]
 print(

@@ -39,6 +39,12 @@ def save_small_bert(folder):
     transformers.BertModel(config).save_pretrained(folder)
 
 
+def write_tickets(path):
+    labels = {"acme": ["refund", "bug"], "zed": ["invoice", "login", "other"]}
+    rows = [f'{name},{label},"about my {label}, please"' for name, own in labels.items() for label in own * 8]
+    path.write_text("\n".join(["customer,label,text", *rows]), encoding="utf-8-sig")
+
+
 @each_page
 def test_tables_match_the_result_files_and_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
@@ -60,7 +66,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(AVALANCHE_CONFIG, "dataset_location", str(tmp_path))
     save_small_bert(tmp_path / "sentence-transformers" / "all-MiniLM-L6-v2")  # A folder is preferred to the Hub.
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
-    assert runpy.run_path("page.py")["benchmark"].train_stream
+    write_tickets(tmp_path / "tickets.csv")
+    assert {"benchmark", "served"} & runpy.run_path("page.py").keys()
 
 
 @each_page

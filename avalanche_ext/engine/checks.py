@@ -22,7 +22,7 @@ from avalanche_ext.inspection.attributes import (
 )
 from avalanche_ext.inspection.checks import check_copyable, check_model
 from avalanche_ext.inspection.heads import Heads
-from avalanche_ext.inspection.nests import logits_of, row_count, take_rows, tensors_in
+from avalanche_ext.inspection.nests import logits_of, map_tensors, row_count, take_rows, tensors_in
 from avalanche_ext.inspection.roles import Plan, make_plan
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving.fingerprints import form_of
@@ -31,7 +31,7 @@ from avalanche_ext.serving.finished import FinishedTasks, Outline
 DEAD_CHECK_SAMPLES = 16
 
 
-def example_batch(heads: Heads, passes: Passes, data: TaskData) -> Batch:
+def example_batch(heads: Heads, passes: Passes, data: TaskData, has_own_classes: bool) -> Batch:
     """Two samples or, for a model that takes no other size, a training batch. `data` is told which."""
     check_copyable(heads.tensors(passes.task))
     example, size = data.sample(2), data.largest_batch(with_gradients=True)
@@ -40,6 +40,8 @@ def example_batch(heads: Heads, passes: Passes, data: TaskData) -> Batch:
             f"The targets are no numbers, but such as {example[1][0]!r}. Number the classes from 0, in the dataset or "
             "in its collator."
         )
+    if has_own_classes:  # The head may not have been sized to them yet, but any head has a class 0.
+        example[1] = map_tensors(example[1], torch.zeros_like)
     if size == 1:
         return take_rows(example, slice(1))
     trial, rows = Trial(heads.copy(passes.task, {}), passes, data), []

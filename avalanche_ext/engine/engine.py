@@ -24,13 +24,23 @@ from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Passes
 from avalanche_ext.errors import InputError, UnsafeModelError, is_machine_failure
 from avalanche_ext.inspection.attributes import plain_attributes
+from avalanche_ext.inspection.heads import name_classes, resize_head
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Plan, Role
-from avalanche_ext.serving.finished import FinishedTasks, Visit
+from avalanche_ext.inspection.tensors import owner
+from avalanche_ext.serving.finished import FinishedTasks, Label, Visit
 from avalanche_ext.store.tasks import Store
 
 
+class Naming(NamedTuple):
+    """What the user calls a task, and its classes."""
+
+    name: str | None = None
+    classes: list[Label] | None = None
+
+
 class _Opened(NamedTuple):
+    naming: Naming
     visit: Visit
     unlabelled: bool
     data: TaskData
@@ -66,7 +76,11 @@ class Engine:
         """The label of the task in progress, if there is one."""
         return None if self._opened is None else self._opened.visit["task"]
 
-    def open(self, label: int, classes: list[int], unlabelled: bool) -> None:
+    @property
+    def open_naming(self) -> Naming:
+        return Naming() if self._opened is None else self._opened.naming
+
+    def open(self, label: int, classes: list[int], unlabelled: bool, naming: Naming | None = None) -> None:
         """Notes all that `undo` needs. The host calls it before the model's head grows for `classes`."""
         if self.finished.history and self.plan is None:
             raise InputError("This state was saved with inference_only=True, so it cannot train on. Load a whole one.")
@@ -74,7 +88,9 @@ class Engine:
             self.finished.verify(latest)
         progress, data = self.progress(), TaskData(self.host, self.runner.device, None if self.infers_task else label)
         backup = ModelBackup(self.heads, progress, label)
-        self._opened = _Opened(Visit(task=label, classes=classes), unlabelled, data, progress, backup)
+        known = self.finished.outlines.get(label)
+        naming = naming or (Naming(known.name, known.classes) if known else Naming())
+        self._opened = _Opened(naming, Visit(task=label, classes=classes), unlabelled, data, progress, backup)
 
     def choose_data(self) -> None:
         assert self._opened is not None
@@ -84,12 +100,16 @@ class Engine:
         """Examines the model if this is the first task, and lets the parts choose where the task starts."""
         assert self._opened is not None
         label, data = self._opened.visit["task"], self._opened.data
+        classes = self._opened.naming.classes
+        self._fit_head(label, classes)
         trained = self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
         passes = Passes(self.host, self.runner, label, example=[])
-        passes = replace(passes, example=checks.example_batch(self.heads, passes, data))
+        passes = replace(passes, example=checks.example_batch(self.heads, passes, data, classes is not None))
         if self.plan is None:
             self.plan = checks.examine_model(self.heads, passes, data, trained)
             self.plan["pretrained"] = self.plan["pretrained"] if pretrained is None else pretrained
+            self._fit_head(label, classes)
+            self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
         draft = Draft(self.finished, label, self.plan["initial"])
         task = self.task = CurrentTask(self.host, self.heads, self.plan, passes, data, draft, self._opened.unlabelled)
         self._load_start(task)
@@ -115,15 +135,15 @@ class Engine:
         self.run(Part.before_backward)
         return [term for shape in self.parts.acting_in(Part.shape_loss) if (term := shape(self.task)) is not None]
 
-    def end_training(self) -> None:
+    def end_training(self, may_be_loaded: bool = False) -> None:
         """Puts the weights in their final form. Until `store`, others may still change them."""
         assert self.task is not None
-        if self.task.step == 0:
+        if self.task.step == 0 and not may_be_loaded:
             fix = "Check train_epochs, and that the data fills one batch."
             warnings.warn(f"Task {self.task.key} was not trained for a single step. {fix}", stacklevel=2)
         with torch.no_grad():
             self.run(Part.finish)
-        self._trained_by, self._norms = threading.get_ident(), self._weight_norms()
+        self._trained_by, self._norms = threading.get_ident(), self.weight_norms()
 
     def store(self) -> None:
         """Stores the task that this thread has trained, if there is one. Whoever reads the finished tasks calls it."""
@@ -136,7 +156,7 @@ class Engine:
                 raise
 
     def warn_of_late_change(self) -> None:
-        if self._opened is None and self._norms and self._norms != (norms := self._weight_norms()):
+        if self._opened is None and self._norms and self._norms != (norms := self.weight_norms()):
             self._norms = norms
             warnings.warn(
                 "The weights were changed after the task had been stored, so the task lacks that change. Put the "
@@ -196,6 +216,26 @@ class Engine:
             raise
         finished.store.drop_unused_values()
 
+    def _fit_head(self, label: int, classes: list[Label] | None) -> None:
+        """A task with classes of its own gets a head of that size. The next one without gets the size as built."""
+        if self.plan is None or self.heads.grows:
+            return
+        tensors, store = self.heads.tensors(label), self.finished.store
+        weights = [name for name, role in self.plan["roles"].items() if role == Role.HEAD and name.endswith("weight")]
+        layer = tensors.modules.get(owner(weights[0])) if len(weights) == 1 else None
+        was_fitted = any(outline.classes for outline in self.finished.outlines.values())
+        if type(layer) is not torch.nn.Linear or not (classes or was_fitted):
+            return
+        initial = self.plan["initial"][weights[0]]
+        if classes and len(initial) == 1 and all(isinstance(each, int) for each in classes):
+            return  # One output is a score, as for a binary or a multiple-choice task.
+        stored = store.tasks[label][weights[0]].form(store)[0] if label in store else initial.shape
+        with private_randomness(self.runner.device, self.host.seed, "head", label):
+            resize_head(layer, len(classes) if classes else stored[0])
+        name_classes(self.heads.model, classes or range(stored[0]))
+        head = {name: value for name, value in self.plan["initial"].items() if owner(name) == owner(weights[0])}
+        self.heads.tensors(label).assign(head)
+
     def _load_start(self, task: CurrentTask) -> None:
         """A returning task goes on from its own tensors. A new one gets the shared weights and an untrained head."""
         shared, tensors = task.store.shared, task.tensors
@@ -231,14 +271,14 @@ class Engine:
         others_moved = any(part.moves_finished_tasks for part in self.parts)
         self._free_training_memory()
         with torch.no_grad():
-            if self._weight_norms() != self._norms:
+            if self.weight_norms() != self._norms:
                 self.run(Part.finish)
             require_finite(label, *(task.tensors[name] for name in task.trained))
             self.run(Part.encode)
         tensors = self.heads.tensors(label)  # A forward pass may have registered a buffer.
         store = draft.encoded(tensors)
         tensors.assign(store.values(label))
-        outline = checks.outline_of(task, self.heads, self.as_built)
+        outline = checks.outline_of(task, self.heads, self.as_built)._replace(**self._opened.naming._asdict())
         draft.add_task(store, outline, self._opened.visit, self.as_built, others_moved)
         self.run(Part.after_storing)
         self.host.require_same_on_all_processes(f"the end of task {label}", task.tensors.values())
@@ -259,9 +299,9 @@ class Engine:
     def _publish(self, finished: FinishedTasks) -> None:
         self.finished, self._last_opened = finished, self._opened
         self._close()
-        self._norms = self._weight_norms()
+        self._norms = self.weight_norms()
 
-    def _weight_norms(self) -> list[float]:
+    def weight_norms(self) -> list[float]:
         """Norms show a write through `.data`, which torch's version counters miss."""
         label = self.task.label if self.task else self.finished.store.labels[-1]
         parameters = self.heads.tensors(label).parameters.values()

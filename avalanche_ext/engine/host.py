@@ -35,6 +35,10 @@ class Host(Protocol):
         """How many steps and how many epochs the task takes, unless it stops early."""
 
     @property
+    def rate_share(self) -> float:
+        """The learning rate, as a share of the one that the task began with."""
+
+    @property
     def targets(self) -> Targets: ...
 
     @property

@@ -88,6 +88,14 @@ class Part(PickledByPublicName):
     def forget(self, task: int) -> None:
         """Remove what `state` holds of a task."""
 
+    def needs_our_loop(self, task: CurrentTask) -> str | None:
+        """A user's own loop shows a part its steps, but no batches and no epochs. If the part cannot do its work there,
+        this says what is lost.
+        """
+        phases = ("choose_data", "before_epoch", "before_step", "around_forward", "shape_loss", "after_epoch")
+        is_affected = any(getattr(type(self), phase) is not getattr(Part, phase) for phase in phases)
+        return type(self).__name__ if is_affected else None
+
     def fullness(self, store: Store) -> dict[str, float]:
         """By weight, the share that finished tasks have used up."""
         return {}

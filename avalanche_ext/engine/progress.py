@@ -10,10 +10,10 @@ from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.part import States
 from avalanche_ext.inspection.attributes import set_attributes
-from avalanche_ext.inspection.heads import Heads, TaskDescription, grow
+from avalanche_ext.inspection.heads import Heads, TaskDescription, grow, name_classes, resize_head
 from avalanche_ext.inspection.roles import Plan
 from avalanche_ext.inspection.structure import Structure
-from avalanche_ext.inspection.tensors import copy_of
+from avalanche_ext.inspection.tensors import copy_of, owner
 from avalanche_ext.serving.files import visits_that_count
 from avalanche_ext.serving.finished import FinishedTasks
 
@@ -69,6 +69,8 @@ def show_latest_task(heads: Heads, progress: Progress) -> None:
     heads.tensors(0).assign(progress.unused_head)
     for visit in finished.history if heads.grows else ():
         grow(heads.model, TaskDescription(visit["task"], visit["classes"]), store.device, progress.seed)
+    for task in store.labels[-1:]:
+        _resize_fitted_head(heads, finished, task)
     for task in store.labels if heads.multi_heads else store.labels[-1:]:
         live, is_latest = heads.tensors(task), task == store.labels[-1]
         # Growing has rebuilt the heads' buffers, which may cover a forgotten task's classes too.
@@ -78,6 +80,19 @@ def show_latest_task(heads: Heads, progress: Progress) -> None:
         for attributes in (finished.attributes, finished.outlines[task].attributes):
             set_attributes(heads.tensors(task), attributes)
     heads.model.train(was_training)
+
+
+def _resize_fitted_head(heads: Heads, finished: FinishedTasks, task: int) -> None:
+    """If tasks have classes of their own, the live head takes this task's size."""
+    if heads.grows or not any(outline.classes for outline in finished.outlines.values()):
+        return
+    live, stored = heads.tensors(task), finished.store.tasks[task]
+    for name in live.parameters.keys() & stored.keys():
+        layer, shape = live.modules[owner(name)], stored[name].form(finished.store)[0]
+        if type(layer) is nn.Linear and len(shape) == 2 and shape[0] != len(layer.weight):
+            with private_randomness(finished.store.device):
+                resize_head(layer, shape[0])
+            name_classes(heads.model, finished.outlines[task].classes or range(shape[0]))
 
 
 class ModelBackup:

@@ -80,7 +80,8 @@ def _rare_classes_first(y: Tensor, order: Tensor) -> Tensor:
 
 def _class_scores(task: CurrentTask) -> int:
     logits = task.trial().class_scores(task.passes.example)
-    return 0 if logits is None else logits.shape[1]
+    classes = task.draft.finished.outlines[task.label].classes
+    return 0 if logits is None else len(classes or logits.T)
 
 
 def _choose_features(task: CurrentTask, size: int) -> Features:

@@ -117,8 +117,13 @@ class CurrentTask:
         return self._host.optimizer
 
     @property
+    def rate_share(self) -> float:
+        """The learning rate, as a share of the one that the task began with."""
+        return self._host.rate_share
+
+    @property
     def batch(self) -> Batch | None:
-        """The task's own rows of the step's batch. It is None if all rows are replayed from other tasks."""
+        """The task's own rows of the step's batch. It is None in a user's own loop, and if all are replayed."""
         return self._host.rows_of(self.label)
 
     @property

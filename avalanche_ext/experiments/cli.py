@@ -1,4 +1,4 @@
-"""`avalanche-ext compare` and `avalanche-ext report`. Heavy imports wait until the arguments are known to be good."""
+"""The command `avalanche-ext`. Heavy imports wait until the arguments are known to be good."""
 
 import argparse
 import io
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from avalanche_ext.errors import InputError, unknown
+from avalanche_ext.errors import InputError, printable, unknown
 from avalanche_ext.experiments.config_files import parse_value, read_config
 from avalanche_ext.experiments.planning import parse_pairs, plan_runs, split_values, trials
 from avalanche_ext.experiments.settings import Job
@@ -40,7 +40,19 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a result folder, or a result file")
     report.add_argument("--out", type=Path, default=Path("report"), help="where to write (default: report)")
     report.add_argument("--reference", help="the strategy that differences are taken from (default: one, or the first)")
+    summary = "List the tasks in a saved file, with their classes and their bytes."
+    inspect = commands.add_parser("inspect", help=summary, description=summary, allow_abbrev=False)
+    inspect.add_argument("file", type=Path, metavar="FILE", help="a file that save() wrote")
     return parser
+
+
+def _inspect(path: Path) -> None:
+    from avalanche_ext.serving.contents import contents
+
+    sentence, rows = contents(path)
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print(printable(sentence), "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), sep="\n")
 
 
 def read_job(arguments: argparse.Namespace) -> Job:
@@ -66,8 +78,13 @@ def read_job(arguments: argparse.Namespace) -> Job:
 def _run(argv: list[str]) -> int:
     arguments, extra = _parser().parse_known_args(argv)
     if extra:
-        flags = [f"--{name.replace('_', '-')}" for name in vars(arguments) if name not in ("command", "folders")]
+        flags = [
+            f"--{name.replace('_', '-')}" for name in vars(arguments) if name not in ("command", "folders", "file")
+        ]
         raise unknown("argument", extra[0], flags)
+    if arguments.command == "inspect":
+        _inspect(arguments.file)
+        return 0
     if arguments.command == "report":
         from avalanche_ext.experiments.report import report
 

@@ -34,7 +34,8 @@ def compare(job: Job, command: str) -> bool:
     with lock:
         _claim(job.folder)
         best = _tune(job, planned, checksum, command) if job.tune else {}
-        records = results.with_fwt_vs_one(_run_all(job, plan_runs(job, best), checksum, job.wandb))
+        earlier = _earlier(job.folder / "results.json")
+        records = results.with_fwt_vs_one(_run_all(job, plan_runs(job, best), checksum, job.wandb, earlier))
         records = [record | {"tuned": True} if record["strategy"] in best else record for record in records]
         config = job.model_dump()
         if kept := results.write_results(job.folder / "results.json", records, command, config=config):
@@ -85,11 +86,7 @@ def _tune(job: Job, runs: list[Run], checksum: str, command: str) -> dict[str, d
                     (chosen[run.label], run.model_copy(update={"split": "validation", "first_tasks": job.tune_tasks}))
                 )
     path = job.folder / "tuning.json"
-    try:
-        earlier = results.read_results(path)
-    except InputError:  # There is none, or it is damaged. `write_results` keeps a copy of a damaged one.
-        earlier = []
-    records = _run_all(job, [run for _, run in tried], checksum, None, earlier)
+    records = _run_all(job, [run for _, run in tried], checksum, None, _earlier(path))
     best: dict[str, dict[str, Any]] = {}
     for (trial, run), record in sorted(zip(tried, records, strict=True), key=lambda pair: -(pair[1]["acc"] or 0)):
         if results.is_finished(record):
@@ -98,9 +95,15 @@ def _tune(job: Job, runs: list[Run], checksum: str, command: str) -> dict[str, d
     return best
 
 
-def _run_all(
-    job: Job, runs: list[Run], checksum: str, project: str | None, earlier: Sequence[Record] = ()
-) -> list[Record]:
+def _earlier(path: Path) -> list[Record]:
+    """Result files are what gets committed and copied, so their runs count as finished even without `runs/`."""
+    try:
+        return [{key: value for key, value in run.items() if key != "tuned"} for run in results.read_results(path)]
+    except InputError:  # There is none, or it is damaged. `write_results` keeps a copy of a damaged one.
+        return []
+
+
+def _run_all(job: Job, runs: list[Run], checksum: str, project: str | None, earlier: Sequence[Record]) -> list[Record]:
     """A run that is finished in the job's folder, or among the `earlier` records, is not repeated."""
     runs = [run.model_copy(update={"data_checksum": checksum}) for run in runs]
     unique, folder = {run.key: run for run in runs}, job.folder.resolve()

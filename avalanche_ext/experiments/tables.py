@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
-from avalanche_ext.errors import InputError
+from avalanche_ext.errors import InputError, printable
 from avalanche_ext.experiments.planning import is_tuned
 from avalanche_ext.experiments.results import FIGURES, SAME_DATA, Record, is_finished
 
@@ -141,10 +141,6 @@ def _setup(group: Group) -> str:
         return UNDEFINED
     marks = ["one head"] * (settings.get("heads") == "one") + ["untuned"] * (not is_tuned(run))
     return ", ".join([f"{settings['optimizer']} {settings.get('lr')}", *marks])
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _escaped(table: Sequence[Sequence[str]], escape: Callable[[str], str]) -> list[list[str]]:

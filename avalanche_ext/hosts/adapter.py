@@ -26,8 +26,8 @@ from avalanche_ext.inspection.targets import Targets
 class AvalancheHost:
     """The `Host` protocol. A `forward` or `criterion` that the user wrote is used in all of our passes too."""
 
-    def __init__(self, strategy: Any, runner: ModelRunner) -> None:
-        self.runner, self.labels = runner, TaskLabels(runner)
+    def __init__(self, strategy: Any, runner: ModelRunner, labels: TaskLabels | None = None) -> None:
+        self.runner, self.labels = runner, labels or TaskLabels(runner)
         self.experiences_ended = 0
         self.preparation: list[Step] | None = None  # found anew for each task
         self.follow(strategy)
@@ -77,6 +77,14 @@ class AvalancheHost:
     def forget_length(self) -> None:
         """Another plugin may have changed the loader or the number of epochs."""
         vars(self).pop("length", None)
+
+    def start_task(self) -> None:
+        self.forget_length()
+        self._first_rate = float(self.optimizer.param_groups[0]["lr"])
+
+    @property
+    def rate_share(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"]) / self._first_rate if self._first_rate else 1
 
     @property
     def targets(self) -> Targets:

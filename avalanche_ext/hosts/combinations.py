@@ -65,11 +65,11 @@ def check_experience(method: Any, strategy: Any, unlabelled: bool) -> None:
         )
 
 
-def warn_of_training_again(label: int, experience: Any, unlabelled: bool) -> None:
+def warn_of_training_again(label: int | str, experience: Any, unlabelled: bool) -> None:
     """A stream without labels is one task by design. But if another stream starts, its data was hardly meant so."""
     if not unlabelled or experience.logging().current_experience == 0:
         warnings.warn(
-            f"Task {label} is finished, and is now trained further, which changes its predictions. To add a new task, "
-            "give its data a label that is not among finished_tasks(). If you mean this, pass allow_revisit=True.",
+            f"Task {label!r} is finished, and is now trained further, which changes its outputs. To add a new task, "
+            "use learn(), or a label that is not among finished_tasks(). If you mean this, pass allow_revisit=True.",
             stacklevel=2,
         )

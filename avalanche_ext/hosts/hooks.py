@@ -41,19 +41,22 @@ class Hooks(SupervisedPlugin):
 
     def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self._attach(strategy)
+        self._require_no_own_loop()
         self._undo()  # An interrupt may have fallen between two hooks.
 
     def before_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         require_samples(strategy.experience)
         self._take_back_if_retried(strategy.experience.dataset)
-        engine, labels, label = self._engine, self._host.labels, self._next_label(strategy)
+        engine, labels = self._engine, self._host.labels
+        naming = vars(strategy.experience).get("naming")  # Only `learn` and `learning` give one.
+        label = strategy.experience.task_label if naming else self._next_label(strategy)
         unlabelled = label == 0 and {visit["task"] for visit in engine.finished.history} == {0}
-        unlabelled = unlabelled and not self.allow_revisit
+        unlabelled = unlabelled and not self.allow_revisit and naming is None
         combinations.check_experience(self, strategy, unlabelled)
         if label in engine.finished and not self.allow_revisit:
-            combinations.warn_of_training_again(label, strategy.experience, unlabelled)
+            combinations.warn_of_training_again(engine.finished.name(label), strategy.experience, unlabelled)
         experience = strategy.experience if self.infer_task else labels.by_task(strategy.experience)[label]
-        engine.open(label, classes(experience) if engine.heads.grows else [], unlabelled)
+        engine.open(label, classes(experience) if engine.heads.grows else [], unlabelled, naming)
         self._other_plugins, self._host.preparation = OtherPlugins(strategy), None
         self._tasks_by_experience = self._tasks_by_experience | {strategy.clock.train_exp_counter: label}
         strategy.experience = marked_as(strategy.experience, label, strategy)
@@ -67,7 +70,7 @@ class Hooks(SupervisedPlugin):
         self._engine.choose_data()
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._host.forget_length()
+        self._host.start_task()
         self._engine.begin(self.pretrained)
         self._read_whole_batches = isinstance(strategy.dataloader, BatchLoader)
 
@@ -134,6 +137,10 @@ class Hooks(SupervisedPlugin):
         else:  # Our strategies need no wrapper, except around a `forward` with which a subclass has replaced ours.
             override(strategy, {} if self._host.calls_model_directly else {"forward": self._dispatched})
         return self._engine
+
+    def _require_no_own_loop(self) -> None:
+        if self._engine.host is not self._host:
+            raise InputError("A `learning` block is still open. Leave it before you train another task.")
 
     def _dispatched(self, _forward: object) -> Any:
         return self._dispatcher.forward()

@@ -12,7 +12,7 @@ from avalanche_ext.compat.old_checkpoints import plugin_from_0_2
 from avalanche_ext.compat.pickling import PickledByPublicName, pickle_by_name
 from avalanche_ext.core.tree import stored_bytes
 from avalanche_ext.engine import saving
-from avalanche_ext.engine.engine import Engine
+from avalanche_ext.engine.engine import Engine, Naming
 from avalanche_ext.engine.part import Part, PartList
 from avalanche_ext.engine.routing import FitRouter
 from avalanche_ext.errors import InputError
@@ -22,7 +22,7 @@ from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Plan, Role
 from avalanche_ext.serving.export import standalone, warn_of_unsaved_statistics
-from avalanche_ext.serving.finished import FinishedTasks
+from avalanche_ext.serving.finished import FinishedTasks, Label
 from avalanche_ext.store.tasks import Store
 
 MAX_ROUTER_SIZE = 20_000
@@ -50,16 +50,21 @@ class MethodPlugin(PickledByPublicName, Checked, Hooks):
     def parts(self) -> list[Part]:
         raise NotImplementedError
 
-    def predict(self, x: Nest, task: int | Sequence[int] | Tensor | None = None) -> Tensor:
+    def predict(self, x: Nest, task: Label | Sequence[Label] | Tensor | None = None) -> Tensor:
         return self._finished.predict(x, task)
 
     def task_probabilities(self, x: Nest) -> Tensor:
         return self._finished.task_probabilities(x)
 
-    def finished_tasks(self) -> list[int]:
-        return self._finished.store.labels
+    def finished_tasks(self) -> list[Any]:
+        return self._finished.names()
 
-    def export(self, task: int) -> nn.Module:
+    def classes(self, task: Label | None = None) -> list[Any]:
+        finished, naming = self._finished, self._engine.open_naming if "_engine" in vars(self) else Naming()
+        is_open = naming.classes and task is not None and task in (naming.name, self._engine.open_label)
+        return list(naming.classes or ()) if is_open else finished.classes(task)
+
+    def export(self, task: Label) -> nn.Module:
         finished = self._finished
         model = standalone(finished, finished.label(task))
         if hasattr(model, "peft_config") and self._plan is not None:
@@ -80,7 +85,7 @@ class MethodPlugin(PickledByPublicName, Checked, Hooks):
         saving.load(self._between_tasks(strategy, "load"), self._name, self._arguments, path)
         self._confirm()
 
-    def forget(self, task: int) -> None:
+    def forget(self, task: Label) -> None:
         label = self._finished.label(task)
         engine = self._between_tasks(self._strategy, "forget")
         others = OtherPlugins(self._strategy)

@@ -2,21 +2,25 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, Required, TypedDict
 
 import torch
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
-from avalanche_ext.arguments import COUNT, checked
+from avalanche_ext.arguments import COUNT, checked, whole
 from avalanche_ext.compat.default_evaluator import default_evaluator
 from avalanche_ext.compat.old_checkpoints import strategy_from_0_1
 from avalanche_ext.compat.pickling import PickledByPublicName
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.saving import PathLike
+from avalanche_ext.hosts import own_loop
 from avalanche_ext.hosts.loop import Loop
+from avalanche_ext.hosts.new_task import experience_of, progress_bar
 from avalanche_ext.hosts.plugin import MethodPlugin
 from avalanche_ext.inspection.nests import Nest
+from avalanche_ext.serving.finished import Label
 
 
 class CommonArguments(TypedDict, total=False):
@@ -94,7 +98,44 @@ class ContinualStrategy(PickledByPublicName, Loop, SupervisedTemplate):
         self.method = method
         method._attach(self)
 
-    def predict(self, x: Nest, task: int | Sequence[int] | Tensor | None = None) -> Tensor:
+    def learn(self, dataset: Any, task: Label | None = None, collate_fn: Callable[..., Any] | None = None) -> Any:
+        """Trains one task from a plain dataset, and returns its name or number.
+
+        :param dataset: Its samples are (x, y), or dicts with `labels` among their keys. Labels may be text. The task
+            gets a head of its own size, and `classes(task)` says what each column of its logits stands for.
+        :param task: A name or a number. Without one, the task gets the next free number.
+        :param collate_fn: Turns a list of samples into a batch, for example by padding them.
+        """
+        experience, _ = experience_of(self, dataset, task, collate_fn, in_own_loop=False)
+        with progress_bar(self, experience.naming.name or experience.task_label):
+            self.train(experience)
+        return self.finished_tasks()[-1]
+
+    @contextmanager
+    def learning(
+        self,
+        dataset: Any,
+        task: Label | None = None,
+        steps: int | None = None,
+        collate_fn: Callable[..., Any] | None = None,
+    ) -> Iterator[Any]:
+        """As `learn`, but inside this block your own loop or a `transformers.Trainer` trains `strategy.model`, or you
+        load weights into it. Leaving the block stores the task, and an exception undoes it.
+
+        It gives `dataset` with each label as the number of its column. Whole-number labels stay as they are.
+
+        :param steps: How many steps your optimizer will take.
+        """
+        steps = None if steps is None else checked("steps", steps, whole("a whole number from 0", lambda n: n >= 0))
+        experience, numbered = experience_of(self, dataset, task, collate_fn, in_own_loop=True)
+        with own_loop.learning(self, experience, steps):
+            yield numbered
+
+    def classes(self, task: Label | None = None) -> list[Any]:
+        """What each column of a task's logits stands for. With `infer_task` and no task, those of `predict(x)`."""
+        return self.method.classes(task)
+
+    def predict(self, x: Nest, task: Label | Sequence[Label] | Tensor | None = None) -> Tensor:
         """The logits of a finished task, or of one task per row. With `infer_task` and no task, the log-probabilities
         of all classes seen. It is safe from many threads, also while a task trains.
         """
@@ -104,11 +145,11 @@ class ContinualStrategy(PickledByPublicName, Loop, SupervisedTemplate):
         """With `infer_task`: for each row, how likely each of `finished_tasks()` is."""
         return self.method.task_probabilities(x)
 
-    def finished_tasks(self) -> list[int]:
-        """The labels of the finished tasks, the latest last."""
+    def finished_tasks(self) -> list[Any]:
+        """Their names or, where they have none, their numbers. The latest comes last."""
         return self.method.finished_tasks()
 
-    def export(self, task: int) -> nn.Module:
+    def export(self, task: Label) -> nn.Module:
         """A finished task as a plain module in evaluation mode, which needs neither this package nor Avalanche."""
         return self.method.export(task)
 
@@ -125,7 +166,7 @@ class ContinualStrategy(PickledByPublicName, Loop, SupervisedTemplate):
         """Takes on a saved state, in place. A file that is refused leaves the strategy as it was."""
         self.method.load(path, self)
 
-    def forget(self, task: int) -> None:
+    def forget(self, task: Label) -> None:
         """Removes a task and its samples, and frees what only it used. No other task changes."""
         self.method.forget(task)
 
@@ -149,6 +190,7 @@ class ContinualStrategy(PickledByPublicName, Loop, SupervisedTemplate):
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         self.method._attach(self)
+        self.method._require_no_own_loop()
         with self.method._undoing_on_error():
             return super().train(experiences, eval_streams, **kwargs)
 

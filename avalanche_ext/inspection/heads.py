@@ -1,5 +1,6 @@
 """Avalanche's growing classifiers, seen one task at a time."""
 
+import copy
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -139,6 +140,25 @@ def grow(model: nn.Module, task: TaskDescription, device: torch.device, seed: in
     for module, training in dynamic:
         module.training = training
     model.to(device)
+
+
+def resize_head(layer: nn.Linear, classes: int) -> None:
+    """Gives the layer new, untrained parameters with a row per class."""
+    fresh = nn.Linear(layer.in_features, classes, layer.bias is not None).to(layer.weight.device, layer.weight.dtype)
+    layer.weight, layer.bias, layer.out_features = fresh.weight, fresh.bias, classes
+
+
+def name_classes(model: nn.Module, classes: Sequence[object]) -> None:
+    """A Hugging Face model computes its loss from its own record of the classes, and `save_pretrained` writes that."""
+    names = dict(enumerate(map(str, classes)))
+    configs: dict[int, Any] = {}
+    for module in model.modules():
+        if "num_labels" in vars(module):
+            vars(module)["num_labels"] = len(classes)
+        if hasattr(config := vars(module).get("config"), "id2label"):
+            # On a copy, which a task that fails or is forgotten takes with it.
+            vars(module)["config"] = named = configs.setdefault(id(config), copy.copy(config))
+            vars(named).update(id2label=names, label2id={name: column for column, name in names.items()})
 
 
 def widen(logits: Tensor, width: int) -> Tensor:

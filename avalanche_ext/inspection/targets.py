@@ -54,7 +54,11 @@ class Targets:
 
     def counted(self, y: Tensor) -> Tensor:
         """False where a class id is the one that the criterion ignores."""
-        return y != getattr(self.criterion, "ignore_index", -100)
+        return y != self.ignored
+
+    @property
+    def ignored(self) -> int:
+        return getattr(self.criterion, "ignore_index", -100)
 
     def counted_rows(self, batch: list[Nest]) -> list[Nest]:
         """The batch without the samples that the criterion ignores, unless that would leave none."""

@@ -85,6 +85,14 @@ def copy_of(tensor: Tensor) -> Tensor:
         return tensor.detach()._lazy_clone()
 
 
+def lazy_copy(value: Tensor) -> Tensor:
+    """Shares its memory with `value` until either is written to, where torch can do that."""
+    try:
+        return value._lazy_clone()
+    except (RuntimeError, AttributeError):
+        return value.clone()
+
+
 def _is_frozen(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
 

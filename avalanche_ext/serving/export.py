@@ -9,19 +9,24 @@ from torch import Tensor, fx, nn
 
 from avalanche_ext.core.tree import Values
 from avalanche_ext.errors import InputError, is_machine_failure
-from avalanche_ext.inspection.heads import from_avalanche
+from avalanche_ext.inspection.heads import from_avalanche, name_classes
+from avalanche_ext.inspection.tensors import lazy_copy
 from avalanche_ext.serving.fingerprints import made_up
 from avalanche_ext.serving.finished import FinishedTasks
 
 
 def standalone(finished: FinishedTasks, task: int) -> nn.Module:
-    """A copy of the task's model with its own memory, called as `module(x)`."""
-    values = {name: value.clone() for name, value in finished.store.values(task).items()}
+    """A copy of the task's model, called as `module(x)`. It shares the frozen weights until one is written to."""
+    outline, stored = finished.outlines[task], finished.store.values(task)
+    frozen = {name for name, parameter in outline.model.parameters.items() if not parameter.requires_grad}
+    values = {name: lazy_copy(value) if name in frozen else value.clone() for name, value in stored.items()}
     model = finished.copy(task, values).model.eval()
+    if outline.classes is not None:
+        name_classes(model, outline.classes)
     if _is_independent(model):
         return model
     root = _OneTask(model, task if isinstance(model, from_avalanche("MultiTaskModule")) else None)
-    _replace_heads(root, task)
+    _replace_heads(root, task, len(outline.classes) if outline.classes else None)
     try:
         return fx.GraphModule(root, _graph_of(root)).eval()
     except Exception as untraceable:
@@ -102,7 +107,7 @@ class _Head(nn.Module):
 
 
 @torch.no_grad()
-def _replace_heads(parent: nn.Module, task: int) -> None:
+def _replace_heads(parent: nn.Module, task: int, classes: int | None) -> None:
     child: Any
     for name, child in parent.named_children():
         if type(child) is from_avalanche("MultiHeadClassifier"):
@@ -110,8 +115,10 @@ def _replace_heads(parent: nn.Module, task: int) -> None:
         elif type(child) is from_avalanche("IncrementalClassifier"):
             linear, active = child.classifier, child.active_units
         else:
-            _replace_heads(child, task)
+            _replace_heads(child, task, classes)
             continue
         if child.masking:
             linear.weight[active == 0], linear.bias[active == 0] = 0, child.mask_value
+        linear.weight, linear.bias = nn.Parameter(linear.weight[:classes]), nn.Parameter(linear.bias[:classes])
+        linear.out_features = len(linear.weight)
         parent._modules[name] = _Head(linear)

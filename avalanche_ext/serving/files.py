@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,10 +39,16 @@ def as_tree(finished: FinishedTasks) -> dict[str, Any]:
 
 @contextmanager
 def opened(path: str | os.PathLike[str], model: nn.Module, device: torch.device) -> Iterator[dict[str, Any]]:
+    """As `reading`, with the frozen weights that the file leaves to `model`."""
+    with reading(path, unwrapped(model)._modules, device) as tree:
+        yield with_frozen(tree, NamedTensors(unwrapped(model), Heads(model).rename), device)
+
+
+@contextmanager
+def reading(path: str | os.PathLike[str], children: Collection[str], device: torch.device) -> Iterator[dict[str, Any]]:
     """The file's tree, in today's format. Whatever is wrong with it inside the block becomes a StateFileError."""
     try:
-        tree = migrated(*load_tree(Path(path).expanduser(), device), unwrapped(model)._modules)
-        yield with_frozen(tree, NamedTensors(unwrapped(model), Heads(model).rename), device)
+        yield migrated(*load_tree(Path(path).expanduser(), device), children)
     except StateFileError as error:
         raise StateFileError(f"Cannot load {path}: {error}.") from error.__cause__
     except OSError as error:
@@ -59,6 +65,7 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
     heads.model.train()
     history = visits_that_count(tree["history"], store)
     _check_sizes(history, store, tree["router"])
+    own_widths = [[len(kept["classes"])] for kept in tree["tasks"].values() if kept.get("classes")]
     last_visit, outlines = {visit["task"]: visit for visit in history}, {}
     for visit in history:
         task = visit["task"]
@@ -68,7 +75,7 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
             outlines[task] = Outline(heads.outline(task), **tree["tasks"][task])
             for attributes in (tree["attributes"], outlines[task].attributes):
                 set_attributes(outlines[task].model, attributes)
-            _check_tensors(store, task, outlines[task].model, heads)
+            _check_tensors(store, task, outlines[task].model, heads, own_widths)
     if extra := [name for name in outlines[store.labels[-1]].model if not any(name in t for t in store.tasks.values())]:
         raise StateFileError(f"the file lacks {', '.join(extra[:5])}. {_FIX}")
     store.check_coded_blocks()
@@ -110,9 +117,9 @@ def _check_sizes(history: list[Visit], store: Store, router: dict[str, Any] | No
             raise StateFileError("its router declares other sizes than it has")
 
 
-def _check_tensors(store: Store, task: int, model: NamedTensors, heads: Heads) -> None:
+def _check_tensors(store: Store, task: int, model: NamedTensors, heads: Heads, own_widths: list[list[int]]) -> None:
     """A head may have grown since, and a buffer may be resized by its layer. If a layer was replaced between tasks,
-    the model may have it in any of the shapes that it has had.
+    the model may have it in any of the shapes that it has had. A head may have been sized to a task's own classes.
     """
     if missing := [name for name in store.tasks[task] if name not in model]:
         raise StateFileError(f"this model lacks {', '.join(missing[:5])}. {_FIX}")
@@ -120,7 +127,9 @@ def _check_tensors(store: Store, task: int, model: NamedTensors, heads: Heads) -
         (shape, dtype), here = encoding.form(store), list(model[name].shape)
         has_grown = heads.in_head(name) and shape[:1] <= here[:1] and shape[1:] == here[1:]
         others = (kept[name].form(store)[0] for kept in store.tasks.values() if name in kept)
-        if dtype != model[name].dtype or not (shape == here or has_grown or name in model.buffers or here in others):
+        has_own_classes = shape[1:] == here[1:] and shape[:1] in own_widths
+        fits = shape == here or has_grown or has_own_classes or name in model.buffers or here in others
+        if dtype != model[name].dtype or not fits:
             there = f"{tuple(shape)} {dtype}"
             raise StateFileError(f"{name} is {there} there and {tuple(here)} {model[name].dtype} here. {_FIX}")
 

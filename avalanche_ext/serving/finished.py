@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,7 +26,9 @@ from avalanche_ext.serving.router import Router, described
 from avalanche_ext.store.cache import MODELS
 from avalanche_ext.store.tasks import Store
 
-MAX_IDLE = 256
+MAX_IDLE, MAX_LISTED = 256, 20
+
+Label = int | str  # of a task or of a class, as users give it
 
 
 class Visit(TypedDict):
@@ -41,6 +44,8 @@ class Outline(NamedTuple):
     model: NamedTensors
     inputs: Form
     attributes: Attributes  # those that differ from the first task's, for the file
+    name: str | None = None
+    classes: list[Label] | None = None  # what its logits' columns stand for, if the user has said
 
 
 class _Network(NamedTuple):
@@ -77,12 +82,36 @@ class FinishedTasks:
         return task in self.store
 
     def label(self, task: object) -> int:
-        """`task` as a plain number, if it is finished."""
-        label = task.item() if hasattr(task, "item") and getattr(task, "ndim", 0) == 0 else task
+        """The number of a finished task, from its name or its number."""
+        given = task.item() if hasattr(task, "item") and getattr(task, "ndim", 0) == 0 else task
+        label = self.named(given) if isinstance(given, str) else given
         if not isinstance(label, Integral | float) or label not in self.store:
-            finished = sorted(self.store.labels) or "none"
-            raise InputError(f"Task {label!r} has not been learnt. Finished tasks: {finished}.")
+            finished = list(map(self.name, sorted(self.store.labels)))
+            listed = (
+                f"{finished[:MAX_LISTED]} and {len(finished) - MAX_LISTED} more" if finished[MAX_LISTED:] else finished
+            )
+            raise InputError(f"Task {given!r} has not been learnt. Finished tasks: {listed or 'none'}.")
         return int(label)
+
+    def named(self, name: str) -> int | None:
+        return next((label for label, outline in self.outlines.items() if outline.name == name), None)
+
+    def name(self, label: int) -> Label:
+        """A task as users know it: by its name, if it has one."""
+        return getattr(self.outlines.get(label), "name", None) or label
+
+    def names(self) -> list[Label]:
+        return list(map(self.name, self.store.labels))
+
+    def classes(self, task: object) -> list[Label]:
+        """What each column of a task's logits stands for or, with no task, each column of the routed ones."""
+        if task is None and self.router is not None:
+            return max(map(self.classes, self.store.labels), key=len)
+        outline = self.outlines[label := self.label(task)]
+        if outline.classes is not None:
+            return list(outline.classes)
+        logits = self._logits(made_up(outline.inputs, self.store.device), label)
+        return list(range(logits.shape[-1 if logits.dim() < 4 else 1]))
 
     def predict(self, x: Nest, task: object) -> Tensor:
         """The logits under one task, or under one task per row. With no task, log-probabilities of all classes."""
@@ -90,12 +119,14 @@ class FinishedTasks:
         if task is None:
             return self.routed(x, lambda rows, label: self._logits(take_rows(x, rows), label))
         is_per_row = isinstance(task, list | tuple) or getattr(task, "ndim", 0) > 0
-        labels = torch.as_tensor(task).flatten() if is_per_row else None
-        if labels is None or len(labels) == 1:
-            return self._logits(x, self.label(task if labels is None else labels[0]))
-        if len(labels) != row_count(x) or not len(labels):
-            raise InputError(f"There are {len(labels)} tasks for {row_count(x)} rows. Give one task, or one per row.")
-        rows = {self.label(label): (labels == label).nonzero().flatten().to(device) for label in labels.unique()}
+        given = np.asarray(task.cpu() if isinstance(task, Tensor) else task, object).flatten() if is_per_row else [task]
+        if len(given) == 1:
+            return self._logits(x, self.label(given[0]))
+        if len(given) != row_count(x) or not len(given):
+            raise InputError(f"There are {len(given)} tasks for {row_count(x)} rows. Give one task, or one per row.")
+        numbers = {each: self.label(each) for each in set(given)}
+        labels = torch.tensor([numbers[each] for each in given])
+        rows = {label: (labels == label).nonzero().flatten().to(device) for label in labels.unique().tolist()}
         return merge([self._logits(take_rows(x, own), label) for label, own in rows.items()], list(rows.values()))
 
     def routed(self, x: Nest, run: Callable[[Tensor, int], Nest]) -> Nest:
@@ -143,13 +174,15 @@ class FinishedTasks:
 
     def whole_tree(self) -> dict[str, Any]:
         """As a state file holds it."""
-        tasks = {task: {"inputs": kept.inputs, "attributes": kept.attributes} for task, kept in self.outlines.items()}
+        tasks = {task: dict(zip(kept._fields[1:], kept[1:], strict=True)) for task, kept in self.outlines.items()}
         rest = {"history": self.history, "tasks": tasks, "attributes": self.attributes, "checks": self.fingerprints}
         return self.tree() | rest
 
     def _logits(self, x: Nest, task: int) -> Tensor:
         with self.network(task) as model, torch.no_grad():
-            return logits_of(self.call(model, x, task))
+            logits = logits_of(self.call(model, x, task))
+        classes = self.outlines[task].classes  # A head that we cannot resize may have outputs to spare.
+        return logits[:, : len(classes)] if classes and logits.dim() == 2 else logits
 
     @contextmanager
     def network(self, task: int) -> Iterator[nn.Module]:

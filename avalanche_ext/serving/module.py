@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,8 @@ from avalanche_ext.core.tree import map_leaves
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.serving import files
-from avalanche_ext.serving.finished import FinishedTasks
+from avalanche_ext.serving.export import standalone
+from avalanche_ext.serving.finished import FinishedTasks, Label
 from avalanche_ext.serving.router import Router
 from avalanche_ext.store.tasks import Store
 
@@ -33,8 +34,28 @@ class TaskModels(nn.Module):
         super().__init__()
         self._finished = finished
 
-    def finished_tasks(self) -> list[int]:
-        return self._finished.store.labels
+    def finished_tasks(self) -> list[Any]:
+        """Their names or, where they have none, their numbers. The latest comes last."""
+        return self._finished.names()
+
+    def classes(self, task: Label | None = None) -> list[Any]:
+        """What each column of a task's logits stands for. With no task, those of `module(x)`."""
+        return self._finished.classes(task)
+
+    def generate(self, *args: Any, task: Label, **kwargs: Any) -> Any:
+        """The `generate` of a Hugging Face model, with one task's weights."""
+        with self._finished.network(self._finished.label(task)) as model:
+            if (generate := getattr(model, "generate", None)) is None:
+                raise InputError(f"{type(model).__name__} cannot generate. Call the module itself for its logits.")
+
+            def placed(value: Any) -> Any:
+                return value.to(self._finished.store.device) if isinstance(value, Tensor) else value
+
+            return generate(*map(placed, args), **{key: placed(value) for key, value in kwargs.items()})
+
+    def export(self, task: Label) -> nn.Module:
+        """One task as a plain module in evaluation mode, which needs neither this package nor Avalanche."""
+        return standalone(self._finished, self._finished.label(task))
 
     def forward(self, x: Nest, task: object = None) -> Tensor:
         return self._finished.predict(x, task)

@@ -47,7 +47,10 @@ class Store:
 
     def values(self, task: int) -> Values:
         """Every tensor as `task` reads it. Never write to them."""
-        forms = [encoding.form(self) for encoding in self.tasks[task].values()]
+        # What two tasks read from one tensor, as they do a frozen weight, takes no more memory for each of them.
+        other = next((kept for label, kept in self.tasks.items() if label != task), {})
+        common = {id(encoding.value) for encoding in other.values() if isinstance(encoding, Exact)}
+        forms = [e.form(self) for e in self.tasks[task].values() if id(getattr(e, "value", None)) not in common]
         self.cache.model_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms)
         return {name: self.value(encoding) for name, encoding in self.tasks[task].items()}
 

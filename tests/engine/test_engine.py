@@ -23,7 +23,7 @@ class PlainLoop:
     """A host that takes 40 steps on a task's whole data."""
 
     seed, batch_sizes, length, has_own_loss, calls_model_directly = 0, (64, 64), (40, 40), False, True
-    targets = Targets(nn.CrossEntropyLoss())
+    targets, rate_share = Targets(nn.CrossEntropyLoss()), 1
 
     def __init__(self, model, parts):
         self.model, self.optimizer = model, torch.optim.Adam(model.parameters(), 0.02)

@@ -77,6 +77,9 @@ class FlatMinima(Checked, Part):
         self._is_on = self.on_first_task or any(other != task.label for other in task.earlier)
         self._shares_pass = self._is_on and bool(self.mixup_weight) and _rows_can_share_a_pass(task)
 
+    def needs_our_loop(self, task: CurrentTask) -> str | None:
+        return "OSN's Eq. 8 and 9 (rho=0 and mixup_weight=0 switch them off)" if self._is_on else None
+
     def before_step(self, task: CurrentTask) -> None:
         if not self._is_on or task.step % self.ascent_every or (batch := task.batch) is None:
             return

@@ -54,7 +54,9 @@ class Subnetworks(Part):
             self.weights[name].freeze(used)
         if self.weights:
             self._score_optimizer = torch.optim.Adam([weight.scores for weight in self.weights.values()], fused=True)
-        self._first_lr = float(task.optimizer.param_groups[0]["lr"])
+
+    def needs_our_loop(self, task: CurrentTask) -> str | None:
+        return None
 
     def before_step(self, task: CurrentTask) -> None:
         self._follow_other_writers()
@@ -102,8 +104,7 @@ class Subnetworks(Part):
         for weight in self.weights.values():
             weight.apply_update()
             weight.set_score_gradient()
-        schedule = float(task.optimizer.param_groups[0]["lr"]) / self._first_lr if self._first_lr else 1
-        self._score_optimizer.param_groups[0]["lr"] = self.score_lr * schedule
+        self._score_optimizer.param_groups[0]["lr"] = self.score_lr * task.rate_share
         self._score_optimizer.step()
         for weight in self.weights.values():
             weight.remask(exact=final)

@@ -45,6 +45,9 @@ class Rehearsal(Part):
             by_form.setdefault(repr(map_tensors(batch, lambda tensor: tensor.shape[1:])), []).append(batch)
         self._pools = list(map(joined, by_form.values()))
 
+    def needs_our_loop(self, task: CurrentTask) -> str | None:
+        return "rehearsing and holding out samples (backward_transfer=False switches them off)"
+
     def before_step(self, task: CurrentTask) -> None:
         if self._pools and task.batch is not None:
             pool = self._pools[task.step % len(self._pools)]
@@ -64,10 +67,13 @@ class Rehearsal(Part):
 
 def _learnable(task: CurrentTask, batch: Batch) -> Batch:
     """Leaves out the samples of classes that this task's head lacks."""
-    if not task.names(Role.CLASSES) or not task.passes.targets.are_classes(batch[1]):
+    if not task.passes.targets.are_classes(batch[1]):
         return batch
-    logits = logits_of(task.trial().outputs(batch))
-    return take_rows(batch, logits.gather(1, batch[1][:, None])[:, 0] != ABSENT_CLASS) if logits.dim() == 2 else batch
+    logits, y = logits_of(task.trial().outputs(batch)), batch[1]
+    if logits.dim() != 2 or logits.shape[1] == 1:
+        return batch
+    has_column = (y >= 0) & (y < logits.shape[1])
+    return take_rows(batch, has_column & (logits.gather(1, y.where(has_column, 0)[:, None])[:, 0] != ABSENT_CLASS))
 
 
 class BackwardTransfer(Part):

@@ -13,7 +13,7 @@ finished task, on any model, and neither method needs a projection. For each tas
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Annotated, Unpack
+from typing import Annotated, Any, Unpack
 
 import torch
 from torch import Tensor
@@ -62,8 +62,8 @@ class STILPlusPlugin(MethodPlugin):
             parts.append(DistilParent(start))
         return [*parts, RoundedChanges(self.task_bytes)]
 
-    def similar_tasks(self, task: int) -> dict[str, list[int]]:
-        return self._parts.find(RelatedTasks).found_for(task)
+    def similar_tasks(self, task: int | str) -> dict[str, list[Any]]:
+        return self._parts.find(RelatedTasks).found_for(task, self._finished)
 
 
 class STILPlus(ContinualStrategy):
@@ -96,7 +96,7 @@ class STILPlus(ContinualStrategy):
     ) -> None:
         super().__init__(method_arguments=locals(), **common)
 
-    def similar_tasks(self, task: int) -> dict[str, list[int]]:
+    def similar_tasks(self, task: int | str) -> dict[str, list[Any]]:
         """By layer, the earlier tasks that are related to `task`, or from which it inherited that layer."""
         return self.method.similar_tasks(task)
 

@@ -88,7 +88,11 @@ class RoundedChanges(Part):
     def _changes(self, task: CurrentTask) -> dict[str, Tensor]:
         masks = self.subnetworks.final_masks if self.subnetworks else {}
         for name in task.matrices(*self.roles):
-            parent = self._parents[name] = _parent(task, name)
+            parent, weight = _parent(task, name), task.tensors[name]
+            # Weights that were loaded, and not trained from here, may lie nearer to zero than to the parent's.
+            if parent and task.step == 0 and (weight - task.store.value(parent)).norm() > weight.norm():
+                parent = None
+            self._parents[name] = parent
             reference = torch.zeros_like(task.tensors[name]) if parent is None else task.store.value(parent)
             if name in masks:
                 reference = through_mask(reference, masks[name], task.initial[name] if task.pretrained else None)

@@ -160,6 +160,9 @@ class DistilParent(Part):
         if self.start.whole_parent is not None:
             self._teacher = task.trial(of=self.start.whole_parent)
 
+    def needs_our_loop(self, task: CurrentTask) -> str | None:
+        return "imitating a related task (blend=False switches it off)" if self._teacher else None
+
     def shape_loss(self, task: CurrentTask) -> Tensor | None:
         if self._teacher is None or (batch := task.batch) is None or not task.passes.targets.are_classes(batch[1]):
             return None

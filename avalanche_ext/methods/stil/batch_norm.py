@@ -34,6 +34,9 @@ class FrozenNorms(Part):
             names = [name for name in task.tensors if name not in moving]
         self._frozen = {name: task.tensors[name].detach().clone() for name in names}
 
+    def needs_our_loop(self, task: CurrentTask) -> str | None:
+        return None
+
     def before_epoch(self, task: CurrentTask) -> None:
         for module in task.tensors.modules.values() if task.unlabelled else ():
             if getattr(module, "running_mean", None) is not None:

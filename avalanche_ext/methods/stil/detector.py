@@ -6,6 +6,7 @@ Each task keeps a sample of its inputs. Two samples are compared by the Wasserst
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import ot
 import torch
@@ -18,6 +19,7 @@ from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.nests import Nest
+from avalanche_ext.serving.finished import FinishedTasks, Label
 
 THRESHOLDS = {"calibrated": 0.1, "printed": 0.75}
 # In few dimensions the halves of a sample lie so close that a ratio to their distance would be mostly noise.
@@ -65,11 +67,11 @@ def calibrated_distance(a: Tensor, b: Tensor) -> float:
 class Findings(Part):
     """`state["similar"][task][layer]` lists the earlier tasks that were found to be like a task when it began."""
 
-    def found_for(self, task: int) -> ByLayer:
-        found = self.state["similar"]
+    def found_for(self, task: Label, finished: FinishedTasks) -> dict[str, list[Any]]:
+        found, task = self.state["similar"], finished.label(task) if isinstance(task, str) else task
         if task not in found:
             raise InputError(f"Task {task} has not been learnt. Finished tasks: {sorted(found) or 'none'}.")
-        return {layer: list(tasks) for layer, tasks in found[task].items()}
+        return {layer: list(map(finished.name, tasks)) for layer, tasks in found[task].items()}
 
     def forget(self, task: int) -> None:
         self.state["similar"] = {

@@ -23,6 +23,9 @@ class HoldOut(Part):
     def release(self) -> None:
         self.batch: Batch | None = None
 
+    def needs_our_loop(self, task: CurrentTask) -> str | None:
+        return None  # The parts that read it say what is lost.
+
     def choose_data(self, data: TaskData) -> None:
         dataset, validation = data.dataset, data.validation()
         if validation is None:
@@ -44,6 +47,9 @@ class EarlyStopping(Part):
     def release(self) -> None:
         self._best: Values = {}
         self._best_loss, self._best_epoch = math.inf, 0
+
+    def needs_our_loop(self, task: CurrentTask) -> str | None:
+        return "early stopping (patience=None switches it off)"
 
     def after_epoch(self, task: CurrentTask) -> None:
         if self.held_out.batch is None:

@@ -99,6 +99,9 @@ class OrthogonalSteps(Part):
         fullness = bases.fullness(task.store)
         self._room.check(task.label, {name: share for name, share in fullness.items() if name not in self.opened})
 
+    def needs_our_loop(self, task: CurrentTask) -> str | None:
+        return None
+
     def before_backward(self, task: CurrentTask) -> None:
         for weight in self.projected.values():
             weight.before_backward()

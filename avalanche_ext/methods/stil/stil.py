@@ -32,7 +32,7 @@ in plain PyTorch. We depart from the appendix as follows:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, Unpack
+from typing import Annotated, Any, Literal, Unpack
 
 from avalanche_ext.arguments import (
     COUNT,
@@ -97,8 +97,8 @@ class STILPlugin(MethodPlugin):
             parts.append(RefreshStatistics(detector))
         return parts
 
-    def similar_tasks(self, task: int) -> dict[str, list[int]]:
-        return self._parts.find(SimilarTasks).found_for(task)
+    def similar_tasks(self, task: int | str) -> dict[str, list[Any]]:
+        return self._parts.find(SimilarTasks).found_for(task, self._finished)
 
 
 class STIL(ContinualStrategy):
@@ -147,6 +147,6 @@ class STIL(ContinualStrategy):
     ) -> None:
         super().__init__(method_arguments=locals(), **common)
 
-    def similar_tasks(self, task: int) -> dict[str, list[int]]:
+    def similar_tasks(self, task: int | str) -> dict[str, list[Any]]:
         """By layer, the earlier tasks that were found similar when `task` began. Without labels, tasks count from 0."""
         return self.method.similar_tasks(task)

@@ -78,6 +78,9 @@ class SimilarityLoss(Part):
             if parts := [part for part in parts if part.numel()]:
                 self._terms[name] = (basis, parts)
 
+    def needs_our_loop(self, task: CurrentTask) -> str | None:
+        return None
+
     def shape_loss(self, task: CurrentTask) -> Tensor | None:
         if not self._terms:
             return None

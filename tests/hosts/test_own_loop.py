@@ -1,0 +1,226 @@
+"""`learning`: the user's own loop or a Trainer takes the steps, and the method still protects and stores."""
+
+import copy
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import TensorDataset
+
+from avalanche_ext import GPM, ONE, OSN, STIL, WSN, STILPlus, load
+from avalanche_ext.errors import InputError
+from tests.helpers import ALL, APPROXIMATE, MODELS, blobs, build, same_predictions
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning"),
+    pytest.mark.filterwarnings("ignore:Your own loop shows"),
+]
+TASKS = {"a": blobs(0), "b": blobs(1, classes=12, noise=0.2), "c": blobs(2, classes=2)}
+STEPS = 40
+
+
+def own_loop(model, x, y, optimizer=None, scaler=None, label=None):
+    """With two batches per step, clipping, and mixed precision if there is a scaler."""
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), 0.02)
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        for rows in torch.arange(len(x)).chunk(2):
+            with torch.autocast("cpu", enabled=scaler.is_enabled()):
+                logits = model(x[rows]) if label is None else model(x[rows], label)
+            scaler.scale(nn.functional.cross_entropy(logits.float(), y[rows]) / 2).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def accuracy(strategy, name):
+    x, y = TASKS[name]
+    return float((strategy.predict(x, name).argmax(1) == y).float().mean())
+
+
+@pytest.mark.parametrize("head", MODELS)
+@pytest.mark.parametrize("kind", ALL)
+def test_tasks_are_learnt_and_protected_under_an_optimizer_that_was_built_beforehand(kind, head, tmp_path):
+    strategy, logits = build(kind, MODELS[head]()), {}
+    optimizer = torch.optim.AdamW(strategy.model.parameters(), 0.02)
+    for label, (name, (x, y)) in enumerate(TASKS.items()):
+        with strategy.learning(TensorDataset(x, y), task=name, steps=STEPS):
+            scaler = torch.amp.GradScaler("cpu") if name == "c" else None
+            own_loop(strategy.model, x, y, optimizer, scaler, label if head == "multi" else None)
+        logits[name] = strategy.predict(x, name)
+    assert min(accuracy(strategy, name) for name in TASKS) > 0.85
+    assert kind in APPROXIMATE or all(torch.equal(strategy.predict(TASKS[n][0], n), logits[n]) for n in TASKS)
+    strategy.save(tmp_path / "state")
+    assert torch.equal(load(tmp_path / "state", MODELS[head]())(x, "c"), logits["c"])
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 3))
+
+
+@pytest.mark.parametrize("kind", [GPM, STIL, WSN, OSN, STILPlus])
+def test_the_same_steps_give_the_weights_that_our_own_loop_gives(kind):
+    options = {"rho": 0, "mixup_weight": 0, "shared_fraction": 1} if kind is OSN else {}
+    options |= {"blend": False} if kind is STILPlus else {}
+    options |= {"train_mb_size": 64, "train_epochs": STEPS}
+    # Under Adam, a projecting method also corrects its weights after each epoch, which a user's loop does not show.
+    new_optimizer = partial(torch.optim.SGD, lr=0.1) if kind in (GPM, STIL) else partial(torch.optim.Adam, lr=0.01)
+    ours, theirs = (build(kind, mlp(), new_optimizer, **options) for _ in range(2))
+    for name, (x, y) in {"a": blobs(0), "b": blobs(1)}.items():
+        ours.learn(TensorDataset(x, y), name)
+        with theirs.learning(TensorDataset(x, y), name, STEPS):
+            optimizer = new_optimizer(theirs.model.parameters())
+            for _ in range(STEPS):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(theirs.model(x), y).backward()
+                optimizer.step()
+    for name in "ab":
+        expected = ours.predict(x, name)
+        assert (theirs.predict(x, name) - expected).norm() < 0.01 * expected.norm()
+
+
+def test_an_exception_undoes_the_task_and_leaves_no_hook():
+    strategy, untouched = build(WSN, mlp()), build(WSN, mlp())
+    for each in (strategy, untouched):
+        each.learn(TensorDataset(*TASKS["a"]), "a")
+    with pytest.raises(KeyboardInterrupt), strategy.learning(TensorDataset(*TASKS["b"]), "b", STEPS):
+        own_loop(strategy.model, *TASKS["b"])
+        raise KeyboardInterrupt
+    assert (
+        strategy.finished_tasks() == ["a"]
+        and not register_optimizer_step_pre_hook.__globals__["_global_optimizer_pre_hooks"]
+    )
+    for each in (strategy, untouched):
+        each.learn(TensorDataset(*TASKS["c"]), "c")
+    assert same_predictions(strategy, untouched, "ac")
+
+
+@pytest.mark.parametrize("other", ["learn", "learning", "forget"])
+def test_one_task_is_open_at_a_time(other):
+    strategy, data = build(ONE, mlp()), TensorDataset(*TASKS["a"])
+    strategy.learn(data, "first")
+    with strategy.learning(data, "a"):
+        with pytest.raises(InputError, match="block is still open|while it trains"):
+            getattr(strategy, other)("first" if other == "forget" else data).__enter__()
+        own_loop(strategy.model, *TASKS["a"])
+    assert strategy.finished_tasks() == ["first", "a"] and accuracy(strategy, "a") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "steps", "message"),
+    [
+        (OSN, {"rho": 0.05}, STEPS, r"without OSN's Eq. 8 and 9 \(rho=0.*train it with learn"),
+        (STILPlus, {}, STEPS, "without imitating a related task"),
+        (STIL, {"patience": 2}, STEPS, "without early stopping"),
+        (WSN, {}, None, "how many optimizer steps"),
+        (STIL, {}, None, None),
+    ],
+)
+def test_the_user_is_told_what_cannot_run_in_their_loop(kind, options, steps, message):
+    strategy, data = build(kind, mlp(), train_epochs=8, **options), TensorDataset(*TASKS["a"])
+    strategy.learn(data)
+    told = pytest.warns(UserWarning, match=message) if message else warnings.catch_warnings(action="error")
+    with told, strategy.learning(data, steps=steps):
+        own_loop(strategy.model, *TASKS["a"])
+    assert strategy.finished_tasks() == [0, 1]
+
+
+SIZES = {"vocab_size": 12, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+IDS = torch.randint(2, 12, (96, 4), generator=torch.Generator().manual_seed(0))
+
+
+def classifier(classes=2):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(num_labels=classes, initializer_range=0.3, hidden_dropout_prob=0, **SIZES)
+    return peft.get_peft_model(transformers.BertForSequenceClassification(config), peft.LoraConfig(task_type="SEQ_CLS"))
+
+
+def texts(words):
+    ids = torch.arange(len(IDS)) % len(words)
+    return [
+        {"input_ids": row.index_fill(0, torch.arange(3), 2 + at), "labels": words[at]}
+        for row, at in zip(IDS, ids.tolist(), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("kind", [STILPlus, STIL])
+def test_a_trainer_learns_text_labels_with_accumulation_in_bfloat16(kind, tmp_path):
+    strategy, customers = build(kind, classifier()), {"acme": ["yes", "no", "maybe"], "zed": ["up", "down"]}
+    for name, words in customers.items():
+        sizes = {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 2, "max_steps": 30}
+        quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+        arguments = transformers.TrainingArguments(tmp_path, learning_rate=0.05, bf16=True, **sizes, **quiet)
+        with strategy.learning(texts(words), name, steps=30) as numbered:
+            assert strategy.classes(name) == sorted(words)
+            transformers.Trainer(strategy.model, arguments, train_dataset=numbered).train()
+    strategy.save(tmp_path / "state", inference_only=True)
+    module = load(tmp_path / "state", classifier())
+    for name, words in customers.items():
+        columns = module({"input_ids": torch.stack([row["input_ids"] for row in texts(words)])}, name).argmax(1)
+        right = [
+            module.classes(name)[column] == row["labels"] for column, row in zip(columns, texts(words), strict=True)
+        ]
+        assert sum(right) > 0.9 * len(right)
+    assert module.export("acme").config.id2label == {0: "maybe", 1: "no", 2: "yes"}
+
+
+@pytest.mark.parametrize(("kind", "options"), [(STILPlus, {}), (WSN, {"density": 0.05})])
+def test_adapters_that_exist_already_become_tasks_and_damage_is_reported(kind, options):
+    strategy, x = build(kind, classifier(), pretrained=True, **options), {"input_ids": IDS}
+    data = [{"input_ids": row, "labels": at % 2} for at, row in enumerate(IDS)]
+    for seed in range(2):
+        adapter = classifier().eval()
+        torch.manual_seed(seed + 1)
+        for parameter in adapter.parameters():
+            nn.init.normal_(parameter, std=0.2) if parameter.requires_grad else None
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            with strategy.learning(data, f"adapter {seed}"):
+                peft.set_peft_model_state_dict(strategy.model, peft.get_peft_model_state_dict(adapter))
+        wanted = adapter(**x).logits
+        change = (strategy.predict(x, f"adapter {seed}") - wanted).square().mean().sqrt() / wanted.std()
+        assert (change < 0.25) == (kind is STILPlus) == (not any("Storing has changed" in str(w.message) for w in said))
+
+
+def language_model(kind):
+    torch.manual_seed(0)
+    if kind == "CAUSAL_LM":
+        base = transformers.LlamaForCausalLM(transformers.LlamaConfig(eos_token_id=0, initializer_range=0.3, **SIZES))
+    else:
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+        base = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=12, dropout_rate=0, **sizes))
+    return peft.get_peft_model(base, peft.LoraConfig(task_type=kind, target_modules="all-linear"))
+
+
+@pytest.mark.parametrize("kind", ["CAUSAL_LM", "SEQ_2_SEQ_LM"])
+def test_generate_gives_each_tasks_tokens_from_many_threads_without_copying_frozen_weights(kind, tmp_path):
+    strategy = build(STILPlus, language_model(kind), criterion=None, pretrained=True, train_epochs=6)
+    for name, token in {"fives": 5, "nines": 9}.items():
+        rows = [row.index_fill(0, torch.arange(1, 4), token) for row in IDS]
+        strategy.learn([{"input_ids": row, "labels": row if kind == "CAUSAL_LM" else row[1:]} for row in rows], name)
+    strategy.save(tmp_path / "state", inference_only=True)
+    module, prompt = (
+        load(tmp_path / "state", model := language_model(kind)),
+        {"input_ids": IDS[:3, :1], "max_new_tokens": 3},
+    )
+    expected = {name: module.export(name).generate(**prompt) for name in module.finished_tasks()}
+    assert not torch.equal(*expected.values())
+    with ThreadPoolExecutor(4) as threads:
+        assert all(
+            threads.map(lambda name: torch.equal(module.generate(**prompt, task=name), expected[name]), [*expected] * 6)
+        )
+    exported, before = module.export("fives"), copy.deepcopy(model.state_dict())
+    frozen = [each.get_input_embeddings().weight for each in (model, exported)]
+    assert len({torch._C._data_address(weight) for weight in frozen}) == 1
+    exported.merge_and_unload()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(module.generate(**prompt, task="fives"), expected["fives"])
