@@ -137,7 +137,7 @@ class SharedSubnetworks(Subnetworks):
         self._room = RoomWarning("They can only reuse old weights there. Lower `density`, or widen the model.")
 
     def start(self, task: CurrentTask, name: str) -> tuple[Tensor, Tensor | None, Tensor]:
-        # The shared weights were trained to work under the last task's mask, and under no random one.
+        # A task starts from the last task's mask, since the weights have been trained to work together under that one.
         source = [task.label] if task.returning else task.earlier[-1:]
         return task.shared(name), task.mask(source[0], name) if source else None, task.used(name)
 

@@ -8,8 +8,8 @@ from avalanche_ext.inspection.roles import Role
 
 
 def null_space_of(inputs: InputGram, energy: float, transposed: bool = False) -> NullSpace:
-    """P = U₂ U₂ᵀ = I - U₁ U₁ᵀ, where U₂ has the weakest directions, which hold at most 1 - `energy` of the inputs X̄."""
-    spectrum = inputs.spectrum()  # the SVD of Eq. 10 and 11
+    """Eq. 10: P = U₂ U₂ᵀ = I - U₁ U₁ᵀ. U₂ has the weakest directions, which hold at most 1 - `energy` of X̄."""
+    spectrum = inputs.spectrum()  # the SVD of Eq. 11
     in_u1 = spectrum.energy_from_here_on > (1 - energy) * spectrum.energy  # Eq. 12
     return NullSpace(spectrum.basis(in_u1), transposed)
 

@@ -5,29 +5,36 @@ Each task uses a sparse subnetwork. The weights that earlier tasks use are froze
 go on learning in the null space of those tasks' inputs. M is the union of the earlier tasks' masks, m marks the shared
 weights in it, and P projects onto the null space.
 
-Algorithm 1, for each task, with the hook of Avalanche that runs each step. The first task needs only 4 and 6 (line 5).
+Algorithm 1, for each task. Each step names Avalanche's hook, and then the file and the method that the hook calls. The
+first task needs only steps 5 and 6 (line 5).
 
-1. before_training_exp  Mark the most important share k of M as shared (Eq. 3).                     partition.py
-2. before_forward       Mix the batch (Eq. 9), and step uphill by ρ (Eq. 8).                        flat_minima.py
-3. before_backward      Set up P (Eq. 10 to 12), and add the mixed batch's loss.        partition.py, null_space.py
-   after_backward       Step back down, keeping the gradient from uphill.                           flat_minima.py
-4. after_update         Learn the mask: the top share c of each layer (Eq. 1).                      masks.py
-5. after_update         Free weights take the optimizer's step (Eq. 2 and 7). Shared weights take its projection by P
-                        (Eq. 6). The others stay.                                                   partition.py
-6. after_training_exp   Store the mask, Huffman-coded, and add the task's inputs to X̄ (Eq. 10).
-                                                                                        masks.py, null_space.py
+1. before_training_exp -> partition.py: begin
+   Mark the most important share k of M as shared (Eq. 3).
+2. before_forward -> flat_minima.py: before_step
+   Mix the batch (Eq. 9), and step uphill by ρ (Eq. 8). After the backward pass, `constrain_gradient` steps back down.
+3. before_backward -> partition.py: before_backward, and flat_minima.py: shape_loss
+   Set up P (Eq. 10 to 12, in null_space.py), and add the mixed batch's loss.
+4. after_update -> masks.py: constrain_step, which calls partition.py: projected_step
+   Free weights take the optimizer's step (Eq. 2 and 7), and the frozen weights' steps are dropped. The shared weights'
+   steps are multiplied by P (Eq. 6), which makes them orthogonal to old inputs (Eq. 4) and spreads them over the layer.
+5. after_update -> masks.py: constrain_step
+   Renew the mask, which is the top share c of each layer (Eq. 1).
+6. after_training_exp -> masks.py: encode, and null_space.py: after_storing
+   Store the mask, Huffman-coded, and add the task's inputs to X̄.
 
 The paper gives no c, k, ρ, γ or ε, so the defaults are ours. tests/reference/osn.py is the algorithm in plain PyTorch.
-We depart from the paper as follows:
+We depart from the paper, or fill its gaps, as follows:
 
-- Lemma 3.1 does not hold under masks, so a finished task also keeps its outputs along its strongest input directions
-  (kept_directions.py). `kept_directions=0` is the paper as printed.
+- Lemma 3.1 (Eq. 5) does not hold under masks, so a finished task also keeps its outputs along its strongest input
+  directions (kept_directions.py). `kept_directions=0` switches this addition off.
 - Eq. 1 does not say how a mask is found. As in WSN, each weight has a score that learns by the straight-through
-  gradient. The mask is fixed for the last fifth of a task.
+  gradient. Only weights inside the task's mask take steps, and the mask is fixed for the last fifth of a task.
+- Eq. 3's warm-up takes the gradient on 512 samples, and trains nothing.
 - Eq. 6 projects the step that the optimizer really took, and not the gradient, since Adam would leave the null space.
-- Eq. 12 compares norms, and `energy` compares their squares. So the paper's ε is `energy = 1 - (1 - ε)²`.
-- The mixed batch's loss has a weight of its own, `mixup_weight`.
-- For speed, Eq. 1 and 6 are applied every 8 steps, to the sum of those steps (fast_masks.py).
+- Eq. 9's γ is drawn from a Beta distribution at each step, and the mixed batch's loss has a weight of its own.
+- We read X̄ in Eq. 11 and 12 as the matrix of inputs, and not as their covariance. Eq. 12 then compares norms, and
+  `energy` compares their squares, so the paper's ε is `energy = 1 - (1 - ε)²`.
+- For speed, Eq. 6 and Eq. 1 are applied every 8 steps, to the sum of those steps (fast_masks.py).
 """
 
 from dataclasses import dataclass
@@ -89,7 +96,7 @@ class OSN(ContinualStrategy):
         them move freely.
     :param basis_samples: How many of a task's samples its input directions are measured on.
     :param kept_directions: Our addition: at each layer, a finished task keeps its outputs along this many of its
-        strongest input directions, where later tasks then cannot change it. 0 is the paper as printed.
+        strongest input directions, where later tasks then cannot change it. 0 leaves it out, as the paper does.
     :param rho: How far uphill the gradient is taken, to find flat minima (ρ of Eq. 8). 0 saves a pass per step.
     :param mixup_weight: The weight of the loss on mixed pairs of samples (Eq. 9). 0 switches it off.
     :param mixup_alpha: Pairs are mixed in a proportion drawn from Beta(alpha, alpha).

@@ -20,7 +20,10 @@ EnergyStep = Annotated[float, number("in [0, 1)", lambda value: 0 <= value < 1)]
 
 
 def new_basis(inputs: InputGram, energy: float, known: Tensor | None = None) -> Tensor:
-    """The fewest directions that, together with the `known` ones, hold the share `energy` of the inputs R."""
+    """The fewest directions that, together with the `known` ones, hold the share `energy` of the inputs R.
+
+    They span the subspace of Eq. 16.
+    """
     spectrum = inputs.spectrum(outside=known)  # the SVD of R (Eq. 17), or of R - R B Bᵀ (Eq. 19)
     return spectrum.basis(spectrum.energy_from_here_on > (1 - energy) * spectrum.energy)  # Eq. 18 and 20
 
@@ -66,7 +69,7 @@ class Bases(Part):
         return kept[task].float() if task in kept else self.added_by(name, task)
 
     def protected_weights(self, task: CurrentTask) -> list[str]:
-        """The head gets bases too, for as long as the stream may prove to have no task labels."""
+        """While the only label seen is 0, later experiences may share the head. So until then it gets bases too."""
         return task.matrices(Role.LAYER, Role.HEAD) if {task.label, *task.earlier} == {0} else task.names(Role.LAYER)
 
     def forget(self, task: int) -> None:

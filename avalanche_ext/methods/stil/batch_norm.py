@@ -18,8 +18,10 @@ from avalanche_ext.store.encodings import Exact
 
 
 class FrozenNorms(Part):
-    """Norm layers learn on the first task only. Without task labels, so does all that would be kept per task, since
-    earlier experiences read it as it stands.
+    """Norm layers learn on the first task only, as Appendix B says.
+
+    In a stream without task labels, all experiences share one copy of the biases and the running statistics. So there
+    those are frozen after the first experience too.
     """
 
     roles, treatment = (Role.NORM,), "frozen after the first task"

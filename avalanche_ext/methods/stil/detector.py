@@ -29,7 +29,7 @@ ByLayer = dict[str, list[int]]
 
 
 def wasserstein(a: Tensor, b: Tensor) -> float:
-    """The squared 2-Wasserstein distance between the rows of `a` and of `b`, each (samples, features)."""
+    """Eq. 10 and 11: the squared 2-Wasserstein distance between the rows of `a` and `b`, each (samples, features)."""
     if a.shape[1] != b.shape[1]:
         return math.inf
     centre = a.mean(0)  # Squares of uncentred features would cancel in float32.
@@ -41,6 +41,7 @@ def wasserstein(a: Tensor, b: Tensor) -> float:
 def printed_rule(original: Sequence[float], learning: Sequence[float], threshold: float) -> list[bool]:
     """Line 14: a task is similar if learning has brought it nearer, but by less than θ."""
 
+    # Scaled to sum to 1, so that distances in the two models can be compared.
     def shares(distances: Sequence[float]) -> list[float]:
         total = sum(filter(math.isfinite, distances)) or 1.0
         return [distance / total for distance in distances]
@@ -92,9 +93,9 @@ class SimilarTasks(Findings):
         self.state = {"samples": {}, "similar": {}}
 
     def release(self) -> None:
-        self.similar: ByLayer = {}  # nearest first
-        self.chosen: ByLayer = {}  # the top k, similar or not
-        self.nearest: list[int] = []  # similar at any layer, nearest first
+        self.similar: ByLayer = {}  # the tasks that pass the rule, the nearest first
+        self.chosen: ByLayer = {}  # the `top_k` nearest tasks, whether they pass it or not
+        self.similar_anywhere: list[int] = []  # the tasks that pass it at any layer
 
     def choose_start(self, task: CurrentTask) -> None:
         layers, hidden = task.layers(), task.layers(with_head=False)
@@ -108,7 +109,7 @@ class SimilarTasks(Findings):
                 self.similar = {layer: list(found[at]) for layer, at in deciding.items()}
                 ranked = {layer: list(dict.fromkeys(found[at] + by_distance[at])) for layer, at in deciding.items()}
                 # Rank by the deepest layer first, since that is what a head reads.
-                self.nearest = list(dict.fromkeys(other for at in reversed(found.values()) for other in at))
+                self.similar_anywhere = list(dict.fromkeys(other for at in reversed(found.values()) for other in at))
         if self.top_k and not task.unlabelled:
             self.chosen = {layer: self.choose(tasks) + [task.key] * task.returning for layer, tasks in ranked.items()}
         self.state["similar"][task.key] = {layer: sorted(tasks) for layer, tasks in self.similar.items()}

@@ -3,7 +3,8 @@
     gradient ← gradient - gradient B Bᵀ     (Eq. 6)
     W ← W - η gradient                      (Eq. 7, by the user's optimizer)
 
-So W B Bᵀ never changes, and neither does the layer's output for an input that lies in B.
+So the shared W B Bᵀ never changes, and neither does the layer's output for an input that lies in B. A STIL task may
+move in a part of B while it trains, but transfer.py takes that movement out of the shared weight when the task ends.
 """
 
 from collections.abc import Sequence
@@ -69,7 +70,12 @@ def split_basis(basis: Tensor, subspaces: Sequence[Tensor]) -> tuple[Tensor, Ten
 
 
 class OrthogonalSteps(Part):
-    """The subspaces of the tasks that `detector` chose are left open. `opened[weight]` is their part of B."""
+    """Projects every step of every layer. Two things can leave a part of B unprotected.
+
+    The task may move in the subspaces of the tasks that `detector` chose, and keeps that movement to itself.
+    `opened[weight]` is that part of B. With `open_similar`, the bases that similar tasks added are not protected at
+    all, so movement there reaches the shared weight.
+    """
 
     roles, treatment = (Role.LAYER,), "projected"
     moves_finished_tasks = True  # B holds only the share ε of their inputs.

@@ -3,31 +3,36 @@
 Each task learns in the directions that no earlier task's inputs take, and similar tasks help each other. W is a
 layer's weight, B the bases of all earlier tasks' inputs to that layer, and b_j the bases that task j added.
 
-Algorithm 3, for each task, with the hook of Avalanche that runs each step:
+Algorithm 3, for each task. Each step names Avalanche's hook, and then the file and the method that the hook calls.
 
-1. before_training_exp  Keep a sample of the task (line 2), and find the similar earlier tasks at each layer
-                        (Algorithm 1, Eq. 10 and 11).                                               detector.py
-2. before_training_exp  Start from a similar task's weights and head.                               transfer.py
-3. before_training_exp  Freeze W B Bᵀ, which leaves the task its own subspace of W (line 6).        projection.py
-4. before_backward      Set up the projection. Where a task is similar, add Eq. 9's second term to the loss
-                        (lines 8 to 11).                                                projection.py, transfer.py
-5. after_backward       Remove the gradient's component in B (Eq. 6). The optimizer then steps (Eq. 7).
-                                                                                                    projection.py
-6. after_training_exp   Add the task's bases to B (line 15; Algorithm 2, Eq. 17 to 21).             bases.py
+1. before_training_exp -> detector.py: choose_start
+   Keep a sample of the task (line 2), and find the similar earlier tasks at each layer (Algorithm 1, line 7).
+2. before_training_exp -> transfer.py: choose_start
+   Start from a similar task's weights and head.
+3. before_training_exp -> projection.py: begin
+   Choose the part of B that this task may not move in. The rest is the task's own subspace of W (line 6).
+4. before_backward -> projection.py: before_backward, and transfer.py: shape_loss
+   Set up this step's projection. Where a task is similar, add Eq. 9's second term to the loss (lines 8 to 11).
+5. after_backward -> projection.py and transfer.py: constrain_gradient
+   Remove the gradient's component in the protected bases (Eq. 6). The optimizer then steps (Eq. 7).
+6. after_training_exp -> transfer.py: encode, and bases.py: after_storing
+   Store the task's residual, and add its bases to B (line 15; Algorithm 2, Eq. 16 to 21).
 
 Only the paper's appendix was available, and it cites Eq. 6, 7, 9, 10 and 11 without printing them. These five and the
 transfer step are our reading, for which docs/methods.md gives the evidence. tests/reference/stil.py is the algorithm
 in plain PyTorch. We depart from the appendix as follows:
 
 - Line 6 would overwrite W, and so destroy every old task. The layer uses the frozen and the trained part together.
+  Line 6 runs after line 7, since it depends on which tasks are chosen.
 - A task also learns inside the subspaces of its `top_k` nearest tasks, and stores that residual for itself
-  (transfer.py). `top_k=0` switches this off.
-- Similarity is judged by our calibrated rule. `similarity_rule="printed"` is line 14 of Algorithm 1.
+  (transfer.py). With `top_k=0` all of B is protected, and then Eq. 9, whose gradient lies in B, moves nothing.
+- Similarity is judged by our calibrated rule. `similarity_rule="printed"` is line 14 of Algorithm 1, on distances that
+  are scaled to sum to 1. With a single earlier task that rule can therefore never fire.
 - The distance that W has really travelled is projected too, because Adam and weight decay leave the null space.
-- For speed, a large dense layer projects its inputs or its distance in place of its gradient (fast_projection.py), and
-  Eq. 9's gradient is computed every 32 steps.
-- Norm layers' gains are frozen after the first task, and old tasks' running statistics are measured again
-  (batch_norm.py).
+- For speed, a large dense layer projects its inputs or its distance in place of its gradient (fast_projection.py).
+  Eq. 9's gradient is computed every 32 steps, unless `open_similar` is set, and is added by hand.
+- Old tasks' running statistics are measured again after each task (batch_norm.py).
+- Early stopping is off, unless `patience` is given.
 """
 
 from collections.abc import Sequence

@@ -32,8 +32,8 @@ class StartFromSimilarTasks(Part):
         if task.returning:
             return
         # The latest similar task has inherited from the earlier ones, so its residual holds the most.
-        order = task.earlier[::-1] if found.chosen else found.nearest
-        wanted = dict.fromkeys(heads if self.head else (), found.nearest)
+        order = task.earlier[::-1] if found.chosen else found.similar_anywhere
+        wanted = dict.fromkeys(heads if self.head else (), found.similar_anywhere)
         for name in task.trained - set(heads) if found.chosen else ():
             wanted[name] = found.similar.get(owner(name), [])
         for name, similar in wanted.items():
