@@ -1,9 +1,12 @@
 """A user's plain dataset as one task, with its labels turned into the columns of the task's logits."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
+from avalanche.benchmarks.utils.classification_dataset import TaskAwareClassificationDataset
 from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
@@ -11,6 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 from avalanche_ext.datasets.collating import TASK_KEY
 from avalanche_ext.datasets.experiences import MAX_CLASS_ID
 from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.nests import row_count
 from avalanche_ext.serving.finished import Label
 
 
@@ -26,7 +30,24 @@ def with_task_label(data: Any, label: int, collate_fn: Callable[..., Any] | None
     """`classes` lists each sample's class, if they are known."""
     attributes = [DataAttribute(ConstantSequence(label, len(data)), TASK_KEY, use_in_getitem=True)]
     attributes += [] if classes is None else [DataAttribute(classes, "targets")]
-    return AvalancheDataset([Copying(data)], data_attributes=attributes, collate_fn=collate_fn)
+    kind = AvalancheDataset if classes is None else TaskAwareClassificationDataset  # LwF needs the latter.
+    return kind([Copying(data)], data_attributes=attributes, collate_fn=collate_fn)
+
+
+@dataclass(frozen=True)
+class OnPlainSamples:
+    """Gives a user's collator the samples as the user's dataset has them, without our task label."""
+
+    collate_fn: Callable[[list[Any]], Any]
+
+    def __call__(self, samples: list[Any]) -> Any:
+        are_dicts = isinstance(samples[0], Mapping)
+        if len({int(sample[TASK_KEY if are_dicts else -1]) for sample in samples}) > 1:
+            return self.collate_fn(samples)  # Under replay, only the collator knows where each sample's row ends up.
+        if are_dicts:
+            return self.collate_fn([{k: v for k, v in sample.items() if k != TASK_KEY} for sample in samples])
+        batch = self.collate_fn([tuple(sample[:-1]) for sample in samples])
+        return batch if isinstance(batch, Mapping) else [*batch, torch.full((row_count(batch),), int(samples[0][-1]))]
 
 
 class Copying:

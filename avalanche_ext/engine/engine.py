@@ -3,7 +3,7 @@
 import math
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from avalanche_ext.core.seeding import private_randomness
-from avalanche_ext.engine import checks
+from avalanche_ext.engine import checks, head_size
 from avalanche_ext.engine.draft import Draft
 from avalanche_ext.engine.host import Batch, Host
 from avalanche_ext.engine.optimizers import ParameterGroups
@@ -24,7 +24,6 @@ from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Passes
 from avalanche_ext.errors import InputError, UnsafeModelError, is_machine_failure
 from avalanche_ext.inspection.attributes import plain_attributes
-from avalanche_ext.inspection.heads import name_classes, resize_head
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Plan, Role
 from avalanche_ext.inspection.tensors import owner
@@ -61,6 +60,7 @@ class Engine:
     def __init__(self, runner: ModelRunner, parts: PartList, groups: ParameterGroups, infers_task: bool) -> None:
         self.runner, self.heads, self.parts, self.groups = runner, runner.heads, parts, groups
         self.infers_task = infers_task
+        self.head_may_only_grow = False  # for a host whose other plugins keep a value per weight
         self.finished = FinishedTasks(Store(runner.device), runner.call)
         self.plan: Plan | None = None
         self.task: CurrentTask | None = None
@@ -101,14 +101,16 @@ class Engine:
         assert self._opened is not None
         label, data = self._opened.visit["task"], self._opened.data
         classes = self._opened.naming.classes
-        self._fit_head(label, classes)
+        if classes is None:
+            self.restore_head_size(label)
         trained = self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
         passes = Passes(self.host, self.runner, label, example=[])
         passes = replace(passes, example=checks.example_batch(self.heads, passes, data, classes is not None))
         if self.plan is None:
             self.plan = checks.examine_model(self.heads, passes, data, trained)
             self.plan["pretrained"] = self.plan["pretrained"] if pretrained is None else pretrained
-            self._fit_head(label, classes)
+        if classes is not None:
+            self._fit_head(passes, data, classes)
             self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
         draft = Draft(self.finished, label, self.plan["initial"])
         task = self.task = CurrentTask(self.host, self.heads, self.plan, passes, data, draft, self._opened.unlabelled)
@@ -204,6 +206,7 @@ class Engine:
         try:
             finished = before.finished_without(label, self.heads)
             self.parts.run(Part.forget, label)
+            self.restore_head_size(finished.store.labels[-1] if finished.store.tasks else None)
             reset_model(self.heads, before, label)
             head = unused_head(self.heads, finished) if label == 0 else before.unused_head
             states = self.parts.states() if finished.store.tasks else {}
@@ -216,25 +219,29 @@ class Engine:
             raise
         finished.store.drop_unused_values()
 
-    def _fit_head(self, label: int, classes: list[Label] | None) -> None:
-        """A task with classes of its own gets a head of that size. The next one without gets the size as built."""
-        if self.plan is None or self.heads.grows:
-            return
-        tensors, store = self.heads.tensors(label), self.finished.store
-        weights = [name for name, role in self.plan["roles"].items() if role == Role.HEAD and name.endswith("weight")]
-        layer = tensors.modules.get(owner(weights[0])) if len(weights) == 1 else None
-        was_fitted = any(outline.classes for outline in self.finished.outlines.values())
-        if type(layer) is not torch.nn.Linear or not (classes or was_fitted):
-            return
-        initial = self.plan["initial"][weights[0]]
-        if classes and len(initial) == 1 and all(isinstance(each, int) for each in classes):
-            return  # One output is a score, as for a binary or a multiple-choice task.
-        stored = store.tasks[label][weights[0]].form(store)[0] if label in store else initial.shape
+    def restore_head_size(self, label: int | None = None) -> None:
+        """If any task has resized the head, it gets the size that task `label` has, or else the size as built."""
+        outlines, weight = self.finished.outlines, head_size.head_weight(self.heads, self.plan)
+        if self.plan is not None and weight and any(outline.classes for outline in outlines.values()):
+            stored = self.finished.store.tasks[label].get(weight) if label is not None and label in outlines else None
+            rows = stored.form(self.finished.store)[0][0] if stored else len(self.plan["initial"][weight])
+            self._resize_head(label or 0, weight, range(rows))
+
+    def _fit_head(self, passes: Passes, data: TaskData, classes: list[Label]) -> None:
+        if weight := head_size.head_weight(self.heads, self.plan):
+            with private_randomness(self.runner.device):
+                is_resizable = head_size.decides_the_logits(self.heads, weight, passes, data)
+            spare = len(self.heads.tensors(0)[weight]) - len(classes) if self.head_may_only_grow else 0
+            if is_resizable:
+                self._resize_head(passes.task, weight, [*classes, *(f"unused {at}" for at in range(spare))])
+
+    def _resize_head(self, label: int, weight: str, classes: Sequence[object]) -> None:
+        assert self.plan is not None
         with private_randomness(self.runner.device, self.host.seed, "head", label):
-            resize_head(layer, len(classes) if classes else stored[0])
-        name_classes(self.heads.model, classes or range(stored[0]))
-        head = {name: value for name, value in self.plan["initial"].items() if owner(name) == owner(weights[0])}
-        self.heads.tensors(label).assign(head)
+            head_size.resize(self.heads.tensors(0), weight, classes)
+        self.heads.tensors(0).assign(
+            {n: value for n, value in self.plan["initial"].items() if owner(n) == owner(weight)}
+        )
 
     def _load_start(self, task: CurrentTask) -> None:
         """A returning task goes on from its own tensors. A new one gets the shared weights and an untrained head."""

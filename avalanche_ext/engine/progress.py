@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.core.tree import Values
+from avalanche_ext.engine.head_size import resize
 from avalanche_ext.engine.part import States
 from avalanche_ext.inspection.attributes import set_attributes
-from avalanche_ext.inspection.heads import Heads, TaskDescription, grow, name_classes, resize_head
+from avalanche_ext.inspection.heads import Heads, TaskDescription, grow
 from avalanche_ext.inspection.roles import Plan
 from avalanche_ext.inspection.structure import Structure
 from avalanche_ext.inspection.tensors import copy_of, owner
@@ -91,8 +92,8 @@ def _resize_fitted_head(heads: Heads, finished: FinishedTasks, task: int) -> Non
         layer, shape = live.modules[owner(name)], stored[name].form(finished.store)[0]
         if type(layer) is nn.Linear and len(shape) == 2 and shape[0] != len(layer.weight):
             with private_randomness(finished.store.device):
-                resize_head(layer, shape[0])
-            name_classes(heads.model, finished.outlines[task].classes or range(shape[0]))
+                classes = finished.outlines[task].classes or ()
+                resize(live, name, classes if len(classes) == shape[0] else range(shape[0]))
 
 
 class ModelBackup:

@@ -91,6 +91,7 @@ def load(engine: Engine, method: str, arguments: dict[str, Any], path: PathLike)
                 raise StateFileError(f"it holds a {tree['method']}, not a {method}. Build that strategy")
             _require_same_routing(tree["finished"], infers_task=engine.infers_task)
             heads.shrink()
+            engine.restore_head_size()
             finished = files.from_tree(tree["finished"], heads.model, device)
             training = tree["training"] or {**before.training_tree(), "plan": None, "parts": {}, "unused_head": {}}
             engine.restore(progress := Progress(finished, **training))

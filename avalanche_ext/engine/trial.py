@@ -80,7 +80,9 @@ class Trial:
 
     @torch.no_grad()
     def run(self, batch: Batch) -> Nest:
-        """Runs the whole batch in one pass."""
+        """Runs the whole batch in one pass, for its logits and features."""
+        if self._passes.have_own_loss and len(batch) > 1 and self._passes.targets.are_classes(batch[1]):
+            batch = [batch[0], torch.zeros_like(batch[1]), *batch[2:]]  # Another task's head may lack these classes.
         return self._passes.outputs(batch)
 
     def outputs(self, batch: Batch) -> Nest:
@@ -94,7 +96,7 @@ class Trial:
     def loss(self, batch: Batch) -> float:
         if self._passes.have_own_loss:  # A language model's logits are too large to join.
             parts = self._data.split(batch, MAX_BATCH)
-            losses = [(float(self._passes.loss(part, self.run(part))), row_count(part)) for part in parts]
+            losses = [(float(self._passes.loss(part, self._passes.outputs(part))), row_count(part)) for part in parts]
             # A part whose targets are all ignored has no loss.
             return fmean(*zip(*([pair for pair in losses if not math.isnan(pair[0])] or losses), strict=True))
         return float(self._passes.loss(batch, self.outputs(batch)))

@@ -9,6 +9,7 @@ from avalanche.training.templates import SupervisedTemplate
 from avalanche_ext.errors import InputError
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.hosts.ranks import Ranks
+from avalanche_ext.serving.finished import FinishedTasks
 
 MIN_EXPERIENCE = 50
 _PLUGINS = {
@@ -73,3 +74,19 @@ def warn_of_training_again(label: int | str, experience: Any, unlabelled: bool) 
             "use learn(), or a label that is not among finished_tasks(). If you mean this, pass allow_revisit=True.",
             stacklevel=2,
         )
+
+
+def check_stream_for(finished: FinishedTasks, label: int | None, trains: bool = False) -> None:
+    """Refuses a stream's experience for a task that `learn` has numbered in its own way. None stands for all tasks."""
+    for task in finished.store.labels if label is None else [label] * (label in finished):
+        name, classes = finished.name(task), finished.outlines[task].classes or []
+        if trains and isinstance(name, str):
+            raise InputError(
+                f"This experience has the label {task}, which is the number of the task {name!r}. Give it an unused "
+                f"label, or train that task further with learn(dataset, task={name!r})."
+            )
+        if any(isinstance(each, int) and each != column for column, each in enumerate(classes)):
+            raise InputError(
+                f"The logits of task {name!r} stand for the classes {classes[:10]}, so a stream's labels would be "
+                "misread. Use predict() with classes(), or learn()."
+            )

@@ -13,7 +13,8 @@ from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.part import Part
 from avalanche_ext.errors import InputError
 from avalanche_ext.hosts.adapter import AvalancheHost, own_loss
-from avalanche_ext.inspection.heads import TaskDescription, merge
+from avalanche_ext.hosts.combinations import check_stream_for
+from avalanche_ext.inspection.heads import TaskDescription, merge, widen
 from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, take_rows
 
 
@@ -69,6 +70,9 @@ class Dispatcher:
         """While an experience of one task is evaluated, `strategy.model` is that task's network."""
         labels, strategy = self.host.labels, self.host.strategy
         tasks = [] if self._uses_router else list(labels.by_task(strategy.experience))
+        if "naming" not in vars(strategy.experience):
+            for task in tasks or (None,):
+                check_stream_for(self._engine.finished, task)
         try:
             with labels.keeping_place(), self._showing(tasks[0]) if len(tasks) == 1 else nullcontext():
                 labels.enter(strategy.experience, strategy.eval_mb_size)
@@ -88,13 +92,26 @@ class Dispatcher:
         if is_training and current is not None and label == current.label:
             return self._engine.forward(batch)
         if label == self._shown:
-            return self.host.forward(batch, label)
+            is_sized = label in self._engine.finished or (current is not None and label == current.label)
+            return self.host.forward(batch, label) if is_sized else self._of_unlearnt(batch, label)
         if is_training and label not in self._engine.finished:
             raise InputError(f"A training batch holds task {label}, which is neither in progress nor finished.")
         with self._showing(label), torch.no_grad():
             outputs = self.host.forward(batch, label)
         # A replayed sample reads its own task's weights and trains nothing.
         return map_tensors(outputs, lambda part: part.requires_grad_(is_training and part.is_floating_point()))
+
+    def _of_unlearnt(self, batch: Batch, label: int) -> Nest:
+        """Where tasks have heads of their own size, one that is not learnt yet may have more classes than the model."""
+        host, outlines = self.host, self._engine.finished.outlines.values()
+        heads_vary = "naming" in vars(host.strategy.experience) or any(outline.classes for outline in outlines)
+        if not heads_vary or not host.targets.are_classes(batch[1]):
+            return host.forward(batch, label)
+        outputs = host.forward([batch[0], torch.zeros_like(batch[1]), *batch[2:]], label)
+        logits = widen(logits_of(outputs), int(batch[1].max()) + 1)
+        return (
+            {"loss": nn.functional.cross_entropy(logits, batch[1]), "logits": logits} if host.has_own_loss else logits
+        )
 
     @contextmanager
     def _showing(self, label: int) -> Iterator[None]:

@@ -53,11 +53,14 @@ class Hooks(SupervisedPlugin):
         unlabelled = label == 0 and {visit["task"] for visit in engine.finished.history} == {0}
         unlabelled = unlabelled and not self.allow_revisit and naming is None
         combinations.check_experience(self, strategy, unlabelled)
+        if naming is None:
+            combinations.check_stream_for(engine.finished, None if self.infer_task else label, not self.infer_task)
         if label in engine.finished and not self.allow_revisit:
             combinations.warn_of_training_again(engine.finished.name(label), strategy.experience, unlabelled)
         experience = strategy.experience if self.infer_task else labels.by_task(strategy.experience)[label]
         engine.open(label, classes(experience) if engine.heads.grows else [], unlabelled, naming)
         self._other_plugins, self._host.preparation = OtherPlugins(strategy), None
+        engine.head_may_only_grow = self._other_plugins.read_the_head
         self._tasks_by_experience = self._tasks_by_experience | {strategy.clock.train_exp_counter: label}
         strategy.experience = marked_as(strategy.experience, label, strategy)
         self._update_labels()

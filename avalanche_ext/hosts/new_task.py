@@ -11,8 +11,9 @@ from avalanche.logging import InteractiveLogger
 from torch import nn
 from tqdm import tqdm
 
-from avalanche_ext.datasets.plain import Numbered, extended, labels_of, with_task_label
+from avalanche_ext.datasets.plain import Numbered, OnPlainSamples, extended, labels_of, with_task_label
 from avalanche_ext.engine.engine import Naming
+from avalanche_ext.engine.head_size import has_one_output
 from avalanche_ext.errors import InputError, require
 from avalanche_ext.inspection.targets import Targets
 from avalanche_ext.serving.finished import FinishedTasks, Label
@@ -22,19 +23,24 @@ def experience_of(
     strategy: Any, dataset: Any, task: Label | None, collate_fn: Callable[..., Any] | None, in_own_loop: bool
 ) -> tuple[DatasetExperience, Any]:
     """The experience, and the user's dataset with each label as the number of its column."""
+    strategy.method._attach(strategy)
     finished, infers_task = strategy.method._finished, strategy.method.infer_task
     label, name = _label_and_name(finished, task)
     if infers_task and label in finished:
         raise InputError(f"With infer_task, task {task!r} cannot be trained further. Call forget({task!r}) first.")
     targets, labels, classes = Targets(strategy._criterion), labels_of(dataset), None
     is_regression = targets.need_tensors and not isinstance(targets.criterion, nn.CrossEntropyLoss | nn.NLLLoss | None)
-    if labels is not None and not is_regression:
+    engine = strategy.method._engine
+    is_score = labels is not None and not isinstance(labels[0], str) and has_one_output(engine.heads, engine.plan)
+    if labels is not None and not is_regression and not is_score:
         # Without task labels all tasks' logits are mixed, so they all share one list of classes.
         has_classes = bool(finished.store.tasks) if infers_task else label in finished
         known = finished.classes(None if infers_task else label) if has_classes else []
         classes = extended(known, labels, targets.ignored, as_they_are=in_own_loop)
         dataset = Numbered(dataset, labels, classes)
-    labelled = with_task_label(dataset, label, collate_fn, dataset.targets if classes else None)
+    labelled = with_task_label(
+        dataset, label, collate_fn and OnPlainSamples(collate_fn), dataset.targets if classes else None
+    )
     experience = EagerCLStream("train", [DatasetExperience(dataset=labelled)])[0]
     experience.current_experience = len(finished.history)
     vars(experience).update(task_label=label, task_labels=[label], naming=Naming(name, classes))

@@ -49,6 +49,15 @@ class OtherPlugins:
             for item in value.values() if isinstance(value, dict) else value:
                 self._save(item, seen, with_tensors)
 
+    @property
+    def read_the_head(self) -> bool:
+        """Whether a plugin keeps a value per weight, or gives the live head earlier tasks' classes. Replay does not."""
+        found = (plugin for plugin in self._strategy.plugins if _is_avalanches(plugin))
+        return any(
+            not isinstance(plugin, (*_LEFT_ALONE, plugins.ReplayPlugin, plugins.EarlyStoppingPlugin))
+            for plugin in found
+        )
+
     def note_changes(self) -> None:
         """Limits a later `restore` to what has changed so far. The user may set other attributes before then."""
         for live, saved in self._saved:

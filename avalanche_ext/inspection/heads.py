@@ -142,12 +142,6 @@ def grow(model: nn.Module, task: TaskDescription, device: torch.device, seed: in
     model.to(device)
 
 
-def resize_head(layer: nn.Linear, classes: int) -> None:
-    """Gives the layer new, untrained parameters with a row per class."""
-    fresh = nn.Linear(layer.in_features, classes, layer.bias is not None).to(layer.weight.device, layer.weight.dtype)
-    layer.weight, layer.bias, layer.out_features = fresh.weight, fresh.bias, classes
-
-
 def name_classes(model: nn.Module, classes: Sequence[object]) -> None:
     """A Hugging Face model computes its loss from its own record of the classes, and `save_pretrained` writes that."""
     names = dict(enumerate(map(str, classes)))
@@ -159,6 +153,8 @@ def name_classes(model: nn.Module, classes: Sequence[object]) -> None:
             # On a copy, which a task that fails or is forgotten takes with it.
             vars(module)["config"] = named = configs.setdefault(id(config), copy.copy(config))
             vars(named).update(id2label=names, label2id={name: column for column, name in names.items()})
+            if vars(named).get("problem_type"):  # It was guessed from the last task's labels.
+                named.problem_type = None
 
 
 def widen(logits: Tensor, width: int) -> Tensor:

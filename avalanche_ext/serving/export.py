@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from avalanche_ext.core.tree import Values
 from avalanche_ext.errors import InputError, is_machine_failure
 from avalanche_ext.inspection.heads import from_avalanche, name_classes
+from avalanche_ext.inspection.nests import logits_of
 from avalanche_ext.inspection.tensors import lazy_copy
 from avalanche_ext.serving.fingerprints import made_up
 from avalanche_ext.serving.finished import FinishedTasks
@@ -21,12 +22,11 @@ def standalone(finished: FinishedTasks, task: int) -> nn.Module:
     frozen = {name for name, parameter in outline.model.parameters.items() if not parameter.requires_grad}
     values = {name: lazy_copy(value) if name in frozen else value.clone() for name, value in stored.items()}
     model = finished.copy(task, values).model.eval()
-    if outline.classes is not None:
-        name_classes(model, outline.classes)
-    if _is_independent(model):
+    columns = _columns_to_keep(finished, task, model)
+    if _is_independent(model) and columns is None:
         return model
-    root = _OneTask(model, task if isinstance(model, from_avalanche("MultiTaskModule")) else None)
-    _replace_heads(root, task, len(outline.classes) if outline.classes else None)
+    root = _OneTask(model, task if isinstance(model, from_avalanche("MultiTaskModule")) else None, columns)
+    _replace_heads(root, task)
     try:
         return fx.GraphModule(root, _graph_of(root)).eval()
     except Exception as untraceable:
@@ -43,6 +43,22 @@ def standalone(finished: FinishedTasks, task: int) -> nn.Module:
                 f"Cannot export {type(model).__name__}: its forward pass cannot be traced ({untraceable}). "
                 "Move that code into a plain nn.Module that the model calls."
             ) from untraceable
+
+
+@torch.no_grad()
+def _columns_to_keep(finished: FinishedTasks, task: int, model: nn.Module) -> int | None:
+    """The number of the task's classes, if its head has outputs to spare that we can cut off."""
+    outline = finished.outlines[task]
+    if outline.classes is None:
+        return None
+    outputs = finished.call(model, made_up(outline.inputs, finished.store.device), task)
+    if logits_of(outputs).shape[1] == len(outline.classes):
+        name_classes(model, outline.classes)
+    elif isinstance(outputs, Tensor):
+        return len(outline.classes)
+    else:
+        warnings.warn(f"Only the first {len(outline.classes)} logits of this model are classes.", stacklevel=5)
+    return None
 
 
 def warn_of_unsaved_statistics(adapted: nn.Module, initial: Values) -> None:
@@ -87,12 +103,13 @@ def _graph_of(root: nn.Module) -> fx.Graph:
 
 
 class _OneTask(nn.Module):
-    def __init__(self, model: nn.Module, task: int | None) -> None:
+    def __init__(self, model: nn.Module, task: int | None, columns: int | None) -> None:
         super().__init__()
-        self.model, self.task = model, task
+        self.model, self.task, self.columns = model, task, columns
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model(x) if self.task is None else self.model(x, self.task)
+        logits = self.model(x) if self.task is None else self.model(x, self.task)
+        return logits if self.columns is None else logits[:, : self.columns]
 
 
 class _Head(nn.Module):
@@ -107,7 +124,7 @@ class _Head(nn.Module):
 
 
 @torch.no_grad()
-def _replace_heads(parent: nn.Module, task: int, classes: int | None) -> None:
+def _replace_heads(parent: nn.Module, task: int) -> None:
     child: Any
     for name, child in parent.named_children():
         if type(child) is from_avalanche("MultiHeadClassifier"):
@@ -115,10 +132,8 @@ def _replace_heads(parent: nn.Module, task: int, classes: int | None) -> None:
         elif type(child) is from_avalanche("IncrementalClassifier"):
             linear, active = child.classifier, child.active_units
         else:
-            _replace_heads(child, task, classes)
+            _replace_heads(child, task)
             continue
         if child.masking:
             linear.weight[active == 0], linear.bias[active == 0] = 0, child.mask_value
-        linear.weight, linear.bias = nn.Parameter(linear.weight[:classes]), nn.Parameter(linear.bias[:classes])
-        linear.out_features = len(linear.weight)
         parent._modules[name] = _Head(linear)

@@ -65,7 +65,6 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
     heads.model.train()
     history = visits_that_count(tree["history"], store)
     _check_sizes(history, store, tree["router"])
-    own_widths = [[len(kept["classes"])] for kept in tree["tasks"].values() if kept.get("classes")]
     last_visit, outlines = {visit["task"]: visit for visit in history}, {}
     for visit in history:
         task = visit["task"]
@@ -75,7 +74,7 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
             outlines[task] = Outline(heads.outline(task), **tree["tasks"][task])
             for attributes in (tree["attributes"], outlines[task].attributes):
                 set_attributes(outlines[task].model, attributes)
-            _check_tensors(store, task, outlines[task].model, heads, own_widths)
+            _check_tensors(store, task, outlines[task], heads)
     if extra := [name for name in outlines[store.labels[-1]].model if not any(name in t for t in store.tasks.values())]:
         raise StateFileError(f"the file lacks {', '.join(extra[:5])}. {_FIX}")
     store.check_coded_blocks()
@@ -117,17 +116,18 @@ def _check_sizes(history: list[Visit], store: Store, router: dict[str, Any] | No
             raise StateFileError("its router declares other sizes than it has")
 
 
-def _check_tensors(store: Store, task: int, model: NamedTensors, heads: Heads, own_widths: list[list[int]]) -> None:
+def _check_tensors(store: Store, task: int, outline: Outline, heads: Heads) -> None:
     """A head may have grown since, and a buffer may be resized by its layer. If a layer was replaced between tasks,
     the model may have it in any of the shapes that it has had. A head may have been sized to a task's own classes.
     """
+    model = outline.model
     if missing := [name for name in store.tasks[task] if name not in model]:
         raise StateFileError(f"this model lacks {', '.join(missing[:5])}. {_FIX}")
     for name, encoding in store.tasks[task].items():
         (shape, dtype), here = encoding.form(store), list(model[name].shape)
         has_grown = heads.in_head(name) and shape[:1] <= here[:1] and shape[1:] == here[1:]
         others = (kept[name].form(store)[0] for kept in store.tasks.values() if name in kept)
-        has_own_classes = shape[1:] == here[1:] and shape[:1] in own_widths
+        has_own_classes = outline.classes is not None and shape[1:] == here[1:]
         fits = shape == here or has_grown or has_own_classes or name in model.buffers or here in others
         if dtype != model[name].dtype or not fits:
             there = f"{tuple(shape)} {dtype}"

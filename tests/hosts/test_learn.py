@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from avalanche.training import plugins
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -166,3 +167,71 @@ def test_a_stored_file_keeps_its_names_and_classes():
         n: sorted(c) for n, c in CLASSES.items()
     }
     assert min(share_right(module, name, name) for name in CLASSES) > 0.85
+
+
+def test_whole_numbers_for_a_single_output_are_not_renumbered():
+    x, y = blobs(0)
+    options = {"criterion": lambda out, y: (out[:, 0] - y).square().mean(), "train_epochs": 40}
+    strategy = build(ONE, nn.Linear(12, 1), lambda p: torch.optim.Adam(p, 0.3), **options)
+    strategy.learn(TensorDataset(x, targets := 10 + 20 * y), "price")
+    assert (strategy.predict(x, "price")[:, 0] - targets).abs().mean() < 10  # Renumbered, it would be 29.
+
+
+@pytest.mark.parametrize("name", ["acme", "zed"])
+@pytest.mark.parametrize("undo", ["forget", "load"])
+def test_the_head_gets_its_size_back_when_the_task_that_resized_it_goes(name, undo, tmp_path):
+    strategy = build(STILPlus, MODELS["plain"]())
+    strategy.train(blob_stream([0], classes=9))
+    strategy.save(path := tmp_path / "state")
+    strategy.learn(customer(name), name)
+    strategy.forget(name) if undo == "forget" else strategy.load(path)
+    strategy.train(blob_stream([5], classes=9))
+    strategy.save(path)
+    assert load(path, MODELS["plain"]()).classes(5) == list(range(9))
+
+
+def test_a_stream_is_refused_where_it_would_overwrite_or_misread_a_task_from_learn():
+    strategy, (x, y) = build(ONE, MODELS["plain"]()), blobs(0)
+    strategy.learn(customer("acme"), "acme")
+    strategy.learn(TensorDataset(x, y + 1), 1)
+    with pytest.raises(InputError, match="label 0, which is the number of the task 'acme'"):
+        strategy.train(blob_stream([0]))
+    for use in (strategy.train, strategy.eval):
+        with pytest.raises(InputError, match=r"stand for the classes \[1, 2, 3\]"):
+            use(blob_stream([1], first_class=1))
+
+
+def test_a_collator_gets_the_samples_as_the_dataset_has_them():
+    def collate(samples):
+        rows, labels = zip(*samples, strict=True)
+        return torch.stack(rows), torch.tensor(labels)
+
+    strategy = build(STILPlus, train_epochs=6)
+    for name in ("acme", "café"):
+        strategy.learn(customer(name), name, collate)
+    assert share_right(strategy, "café", "café") > 0.9
+
+
+def test_a_last_layer_that_other_layers_follow_keeps_its_size_and_its_spare_outputs_are_cut_off():
+    strategy, x = build(ONE, nn.Sequential(*MODELS["plain"](), nn.BatchNorm1d(9)), train_epochs=8), torch.randn(5, 12)
+    strategy.learn(customer("café"), "café")
+    assert strategy.model[-2].out_features == 9 and share_right(strategy, "café", "café") > 0.9
+    torch.testing.assert_close(strategy.export("café")(x), strategy.predict(x, "café"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"eval_every": 1},
+        lambda: {"plugins": [plugins.EWCPlugin(0.1), plugins.SynapticIntelligencePlugin(0.1)]},
+        lambda: {"plugins": [plugins.LwFPlugin(0.01)]},
+        lambda: {"plugins": [plugins.ReplayPlugin(20)]},
+    ],
+)
+def test_heads_of_many_sizes_work_with_periodic_evaluation_and_avalanches_plugins(options, tmp_path):
+    strategy = build(STILPlus, MODELS["plain"](), train_epochs=8, **options())
+    for name in CLASSES:
+        strategy.learn(customer(name), name)
+    strategy.forget("zed")
+    strategy.save(tmp_path / "state")
+    assert share_right(load(tmp_path / "state", MODELS["plain"]()), "café", "café") > 0.85

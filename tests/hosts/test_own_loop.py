@@ -224,3 +224,10 @@ def test_generate_gives_each_tasks_tokens_from_many_threads_without_copying_froz
     exported.merge_and_unload()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(module.generate(**prompt, task="fives"), expected["fives"])
+
+
+def test_a_model_that_computes_its_own_loss_learns_ever_more_classes_and_then_a_regression():
+    strategy = build(STILPlus, classifier(1), criterion=None, train_epochs=1)
+    for words in (["a", "b"], list("abcde"), [0.5, 2.5]):
+        strategy.learn(texts(words))
+    assert [strategy.predict({"input_ids": IDS}, task).shape[1] for task in range(3)] == [2, 5, 1]

@@ -1,0 +1,49 @@
+"""Gives the model's last layer one output for each of a task's own classes. Avalanche's heads grow by themselves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from avalanche_ext.engine.samples import TaskData
+from avalanche_ext.engine.trial import Passes, Trial
+from avalanche_ext.errors import refusal_of
+from avalanche_ext.inspection.heads import Heads, name_classes
+from avalanche_ext.inspection.nests import logits_of
+from avalanche_ext.inspection.roles import Plan, Role
+from avalanche_ext.inspection.tensors import NamedTensors, owner
+
+
+def head_weight(heads: Heads, plan: Plan | None) -> str | None:
+    """The name of the head's weight, if the head is one `nn.Linear`."""
+    if plan is None or heads.grows:
+        return None
+    weights = [name for name, role in plan["roles"].items() if role == Role.HEAD and name.endswith("weight")]
+    is_linear = len(weights) == 1 and type(heads.tensors(0).modules.get(owner(weights[0]))) is nn.Linear
+    return weights[0] if is_linear else None
+
+
+def has_one_output(heads: Heads, plan: Plan | None) -> bool:
+    """One output is a score, as in regression or multiple choice. Before the first task, the last layer must tell."""
+    if plan is not None and (weight := head_weight(heads, plan)):
+        return len(plan["initial"][weight]) == 1
+    layers = [layer for layer in heads.model.modules() if isinstance(layer, nn.Linear)]
+    return not heads.grows and bool(layers) and layers[-1].out_features == 1
+
+
+def decides_the_logits(heads: Heads, weight: str, passes: Passes, data: TaskData) -> bool:
+    """Whether a row more in this layer gives a logit more. It does not if other layers follow, or add to it."""
+    model, shapes = heads.copy(passes.task, {}), []
+    resize(model, weight, range(rows := len(model[weight]) + 1))
+    trial = Trial(NamedTensors(model.model), passes, data)
+    refusal_of(lambda: shapes.append(logits_of(trial.run(passes.example)).shape[1:]))
+    return shapes == [(rows,)]
+
+
+def resize(model: NamedTensors, weight: str, classes: Sequence[object]) -> None:
+    """Gives the layer new, untrained parameters with a row per class."""
+    layer: Any = model.modules[owner(weight)]
+    fresh = nn.Linear(layer.in_features, len(classes), layer.bias is not None)
+    fresh.to(layer.weight.device, layer.weight.dtype)
+    layer.weight, layer.bias, layer.out_features = fresh.weight, fresh.bias, len(classes)
+    name_classes(model.model, classes)
