@@ -20,9 +20,9 @@ stil: &projecting
 gpm: *projecting
 wsn: &masking
   - {<<: *adam_fast, density: 0.3}
-  - {<<: *adam, density: 0.5}
-  - {<<: *sgd_fast, density: 0.3}
   - {<<: *adam_fast, density: 0.5}
+  - {<<: *sgd_fast, density: 0.3}
+  - {<<: *adam, density: 0.5}
   - {<<: *adam_fast, density: 0.1}
   - {<<: *adam, density: 0.3}
 osn: *masking

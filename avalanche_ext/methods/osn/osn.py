@@ -57,7 +57,7 @@ class OSNPlugin(MethodPlugin):
 
     density: Share = 0.5
     score_lr: Amount = 0.01
-    shared_fraction: ShareOrZero = 0.1
+    shared_fraction: ShareOrZero = 0.8
     energy: Annotated[float | None, or_none(SHARE)] = 0.99
     basis_samples: Count = 1000
     kept_directions: CountOrZero = 16
@@ -111,7 +111,7 @@ class OSN(ContinualStrategy):
         *,
         density: float = 0.5,
         score_lr: float = 0.01,
-        shared_fraction: float = 0.1,
+        shared_fraction: float = 0.8,
         energy: float | None = 0.99,
         basis_samples: int = 1000,
         kept_directions: int = 16,
