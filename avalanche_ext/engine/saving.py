@@ -14,6 +14,7 @@ from avalanche_ext.engine.progress import ModelBackup, Progress, show_latest_tas
 from avalanche_ext.engine.runner import ModelRunner
 from avalanche_ext.errors import InputError, StateFileError
 from avalanche_ext.inspection.roles import Role
+from avalanche_ext.inspection.structure import Structure
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving import files
 from avalanche_ext.serving.files import without_frozen
@@ -57,13 +58,17 @@ def _require_loadable(engine: Engine, finished: FinishedTasks, tree: Any) -> Non
     last = layers(finished.outlines[finished.store.labels[-1]].model)
     if all(layers(outline.model) <= last for outline in finished.outlines.values()):
         return
+    live = Structure(engine.heads.model)
     try:
+        engine.heads.shrink()  # Loading grows the heads again.
         files.from_tree(tree, engine.heads.model, engine.runner.device)
     except StateFileError as error:
         raise InputError(
             f"Nothing was saved, because the model has changed between tasks, and the file could not be loaded: "
             f"{str(error).partition('. ')[0]}. Keep the old layers in the model, or use Avalanche's save_checkpoint."
         ) from None
+    finally:
+        live.restore()
 
 
 def _as_built(progress: Progress) -> Values:

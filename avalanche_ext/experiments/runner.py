@@ -1,5 +1,6 @@
 """One run: train task after task, and measure every task after each."""
 
+import errno
 import json
 import shutil
 import time
@@ -58,6 +59,8 @@ def execute(run: Run, folder: Path, separate: list[float] | None, project: str |
         except (DivergedError, InputError) as error:
             return failed_record(run, str(error))
         except Exception as error:
+            if isinstance(error, OSError) and error.errno == errno.ENOSPC:  # The other runs would train in vain.
+                raise
             return failed_record(run, f"{type(error).__name__}: {error}")
         write_text(path, json.dumps(record))
         shutil.rmtree(path.with_suffix(""), ignore_errors=True)

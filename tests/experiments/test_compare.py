@@ -127,7 +127,7 @@ def test_without_a_wandb_login_the_job_stops_at_once(tmp_path):
     command = [sys.executable, ROOT / "examples/compare_baselines.py", "--wandb", "project", "--tune", "2"]
     env = kept | {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false"}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    assert done.returncode == 2 and "WANDB_MODE=offline" in done.stderr and not (tmp_path / "results").exists()
+    assert done.returncode == 2 and "WANDB_MODE=offline" in done.stderr and not list(tmp_path.rglob("runs"))
 
 
 @pytest.mark.parametrize(
@@ -272,9 +272,7 @@ def test_the_catalog_lists_each_strategys_real_arguments():
         accepted = {key for base in kind.__mro__ for key in inspect.signature(base.__init__).parameters}
         assert {*entry.options, *entry.fixed} <= accepted
         if name in ("stil", "osn", "stil+", "osn+", "gpm", "wsn"):
-            assert set(inspect.signature(kind.__init__).parameters) - {"self", "kwargs", "extra_parts"} == set(
-                entry.options
-            )
+            assert set(catalog.default_options(name)) == set(entry.options)
 
 
 @pytest.mark.parametrize("protocol", ["quick", "stil-paper", "osn-paper"])

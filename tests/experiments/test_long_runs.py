@@ -133,6 +133,7 @@ def test_another_default_or_version_gives_another_key(monkeypatch):
 def test_tuning_reuses_the_trials_that_match(change, trained, compare, watch, tmp_path):
     compare("--strategies one --tasks 1 --tune 2")
     shutil.rmtree(tmp_path / "out" / "runs")
+    (tmp_path / "out" / "results.json").unlink()
     watch.weights.clear()
     assert compare(f"--strategies one --tasks 1 --tune 2 {change}")[0] == 0
     assert len(watch.weights) == trained

@@ -213,7 +213,7 @@ def test_a_task_starts_from_its_own_family_and_a_stranger_starts_afresh(kind):
 
     class Record(Part):
         def begin(self, task):
-            parents.append(next(iter(task.parents.values()), None))
+            parents.append(task.parent("body.0.weight"))
 
     trained(kind, families(1, 2, 1, 2, samples=300, **HARD)[:-1], wide_model(), extra_parts=[Record()], train_epochs=6)
     assert parents[2:] == [0, 1]
