@@ -32,7 +32,7 @@ def main() -> None:
     given = parser.parse_args()
     if given.device.startswith("cuda") and not torch.cuda.is_available():
         parser.error("torch finds no GPU. Check the driver, and that this torch was built for CUDA.")
-    command = [sys.executable, "-m", "pytest", "-q", "tests/hosts/test_cuda.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/gpu/test_cuda.py"]
     tests = subprocess.run(command, cwd=Path(__file__).parents[1])
     prepare()
     rows = []

@@ -1,6 +1,12 @@
-"""Arithmetic that not every device has."""
+"""What differs between devices."""
 
+import torch
 from torch import Tensor
+
+
+def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, without waiting for a GPU's queue. Nobody may write to `tensor` afterwards."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def on_solving_device(tensor: Tensor) -> Tensor:

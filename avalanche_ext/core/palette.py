@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from avalanche_ext.core import codec
+from avalanche_ext.core.devices import uploaded
 
 _KEY = "palette"
 
@@ -33,4 +34,4 @@ def unpack(packed: Any) -> Any:
         return {key: unpack(value) for key, value in packed.items()}
     planes = [codec.decode(plane, math.prod(packed["shape"])).long() for plane in packed["codes"]]
     codes = planes[0] if len(planes) == 1 else planes[0] + 256 * planes[1]
-    return packed[_KEY][codes.to(packed[_KEY].device)].reshape(packed["shape"])
+    return packed[_KEY][uploaded(codes, packed[_KEY].device)].reshape(packed["shape"])

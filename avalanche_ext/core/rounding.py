@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import softshrink
 
 from avalanche_ext.core import codec
+from avalanche_ext.core.batched import as_numbers, on_host
 
 MAX_LEVEL = 127
 STEP = struct.Struct("<f")
@@ -21,10 +22,12 @@ def choose_steps(changes: Mapping[str, Tensor], budget: int) -> dict[str, float]
 
     Steps grow with a change's spread and with the root of its size, so small layers get more bits per weight.
     """
-    sampled = {name: _sample(change) for name, change in changes.items()}
-    finest = {name: float(change.abs().max()) / MAX_LEVEL for name, change in changes.items()}
+    sampled = on_host({name: _sample(change) for name, change in changes.items()})
+    peaks = as_numbers([change.abs().max() for change in changes.values()])
+    norms = as_numbers([change.float().norm() for change in changes.values()])
+    finest = {name: peak / MAX_LEVEL for name, peak in zip(changes, peaks, strict=True)}
     largest = max((change.numel() for change in changes.values()), default=1)
-    unit = {name: float(c.float().norm()) / math.sqrt(largest) for name, c in changes.items()}
+    unit = {name: norm / math.sqrt(largest) for name, norm in zip(changes, norms, strict=True)}
 
     def steps(coarseness: float) -> dict[str, float]:
         return {name: _storable(max(finest[name], coarseness * unit[name], 1e-30)) for name in changes}
@@ -43,7 +46,7 @@ def pack_within(changes: Mapping[str, Tensor], steps: Mapping[str, float], budge
     """Code `changes` on `steps`. If their real size is over `budget`, values that only just reach a level first give
     it up, which keeps the grid that training settled on. After that the grid gets coarser.
     """
-    coarseness, shrinks = 1.0, iter(SHRINKS)
+    changes, coarseness, shrinks = on_host(changes), 1.0, iter(SHRINKS)
     shrink = next(shrinks)
     while True:
         packed = {
@@ -77,4 +80,4 @@ def _storable(step: float) -> float:
 
 def _sample(change: Tensor) -> Tensor:
     """Evenly spaced whole rows, which keep the runs of zeros that the coder exploits."""
-    return change[:: max(1, change.numel() // ESTIMATE_FROM)].reshape(-1).cpu()
+    return change[:: max(1, change.numel() // ESTIMATE_FROM)].reshape(-1)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
+from avalanche_ext.core.batched import equal_names
 from avalanche_ext.core.tree import Values
 from avalanche_ext.inspection.attributes import Attributes
 from avalanche_ext.inspection.tensors import NamedTensors, copy_of
@@ -59,7 +59,8 @@ class Draft:
 
     def encoded(self, tensors: NamedTensors) -> Store:
         """The store with this task in it. A tensor that no part has mentioned is copied from `tensors`."""
-        encodings = {name: self._encodings.get(name) or self._exact(name, tensors[name]) for name in tensors}
+        exact = self._exact({name: tensors[name] for name in tensors if name not in self._encodings})
+        encodings = {name: self._encodings.get(name) or exact[name] for name in tensors}
         encodings |= {name: Masked(encodings[name], base, self._label, name) for name, base in self._mask_bases.items()}
         encodings |= {name: Anchored(encodings[name], *anchor) for name, anchor in self._anchors.items()}
         return self.store.with_task(self._label, encodings, self._shared, self._masks)
@@ -80,10 +81,14 @@ class Draft:
             fingerprints={t: kept for t, kept in checks if t != self._label and (kept is None or not others_moved)},
         )
 
-    def _exact(self, name: str, value: Tensor) -> Exact:
+    def _exact(self, values: Values) -> dict[str, Exact]:
         """A tensor that equals the initial one or the previous task's is not stored again."""
-        previous = self.store.tasks[self.store.labels[-1]].get(name) if self.store.tasks else None
-        for known in (self._initial.get(name), previous.value if isinstance(previous, Exact) else None):
-            if known is not None and known.dtype == value.dtype and torch.equal(known, value):
-                return previous if isinstance(previous, Exact) and previous.value is known else Exact(known)
-        return Exact(copy_of(value))
+        latest = self.store.tasks[self.store.labels[-1]] if self.store.tasks else {}
+        previous = {name: encoding for name, encoding in latest.items() if isinstance(encoding, Exact)}
+        exact = {}
+        for name in equal_names(values, self._initial):
+            is_previous = name in previous and previous[name].value is self._initial[name]
+            exact[name] = previous[name] if is_previous else Exact(self._initial[name])
+        others = {name: encoding.value for name, encoding in previous.items() if name not in exact}
+        exact |= {name: previous[name] for name in equal_names(values, others)}
+        return {name: exact.get(name) or Exact(copy_of(value)) for name, value in values.items()}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from avalanche_ext.core.batched import as_numbers
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.engine import checks, head_size
 from avalanche_ext.engine.draft import Draft
@@ -312,7 +313,7 @@ class Engine:
         """Norms show a write through `.data`, which torch's version counters miss."""
         label = self.task.label if self.task else self.finished.store.labels[-1]
         parameters = self.heads.tensors(label).parameters.values()
-        return [float(parameter.detach().norm()) for parameter in parameters if parameter.requires_grad]
+        return as_numbers([parameter.detach().norm() for parameter in parameters if parameter.requires_grad])
 
     def _close(self) -> None:
         self._opened = self.task = self._trained_by = None

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from avalanche_ext.core.batched import equal_names
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.head_size import resize
@@ -104,16 +104,11 @@ class ModelBackup:
         self._structure, live, store = Structure(heads.model), heads.tensors(task), progress.finished.store
         # The live model is usually as the last task was stored, and needs no second copy.
         stored = store.values(store.labels[-1]) if store.labels else {}
-        is_lazy = any(map(nn.parameter.is_lazy, live.values()))
-        self._values = {} if is_lazy else {name: _kept(live[name], stored.get(name)) for name in live}
+        values = {} if any(map(nn.parameter.is_lazy, live.values())) else dict(live)
+        unchanged = equal_names(values, stored)
+        self._values = {name: stored[name] if name in unchanged else copy_of(live[name]) for name in values}
 
     def restore(self) -> None:
         self._structure.restore()
         self._heads.tensors(self._task).assign(self._values)
         self._heads.tensors(0).assign(self._unused_head)
-
-
-def _kept(live: Tensor, stored: Tensor | None) -> Tensor:
-    if stored is not None and (stored.dtype, stored.device) == (live.dtype, live.device) and torch.equal(stored, live):
-        return stored
-    return copy_of(live)

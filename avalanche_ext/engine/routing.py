@@ -107,7 +107,7 @@ def _choose_features(task: CurrentTask, size: int) -> Features:
 
 def _typical(rows: Tensor) -> Tensor:
     """False for rows so far from the rest that they alone would decide the centre and the scale of all features."""
-    distances = (rows - rows.median(0).values).norm(dim=1)
+    distances = (rows - rows.sort(0).values[(len(rows) - 1) // 2]).norm(dim=1)  # A GPU's median is not deterministic.
     usual = distances[distances > 0].median() if bool((distances > 0).any()) else 0
     return distances <= OUTLIER_DISTANCE * usual
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avalanche_ext.core.batched import as_numbers
 from avalanche_ext.engine.scaling import LossScaling
 from avalanche_ext.errors import DivergedError
 from avalanche_ext.inspection.calling import ModelCall
@@ -64,7 +65,7 @@ class ModelRunner:
 
 
 def require_finite(task: int, *tensors: Tensor) -> None:
-    if not all(bool(tensor.isfinite().all()) for tensor in tensors):
+    if not all(as_numbers([tensor.isfinite().all() for tensor in tensors])):
         raise DivergedError(
             f"Training diverged on task {task}: the loss or a weight is not finite. "
             "Check the data for NaN, or lower the learning rate or the strength of a penalty."

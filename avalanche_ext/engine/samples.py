@@ -6,11 +6,12 @@ import torch
 from avalanche.benchmarks.utils import AvalancheDataset
 from torch import Tensor
 
+from avalanche_ext.core.devices import uploaded
 from avalanche_ext.datasets.batches import read_rows
 from avalanche_ext.datasets.collating import collate
 from avalanche_ext.datasets.experiences import of_task
 from avalanche_ext.engine.host import Batch, Host
-from avalanche_ext.inspection.nests import row_count, take_rows, tensors_in, to_device
+from avalanche_ext.inspection.nests import map_tensors, row_count, take_rows, tensors_in
 
 MAX_SAMPLE_BYTES = 16 * 2**20
 
@@ -62,7 +63,7 @@ class TaskData:
 
     def _read(self, dataset: AvalancheDataset, batches: list[Tensor]) -> Iterator[Batch]:
         for batch in read_rows(dataset, batches, usual_size=self._host.batch_sizes[0]):
-            yield self._host.prepared(to_device(list(batch), self.device))
+            yield self._host.prepared(map_tensors(list(batch), lambda tensor: uploaded(tensor, self.device)))
 
     def split(self, batch: Batch, most: int) -> list[Batch]:
         """For a model that takes one size only, the last batch is filled up with the first rows."""

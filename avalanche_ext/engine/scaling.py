@@ -1,6 +1,6 @@
 """Loss scaling, without which small float16 gradients round to zero."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -40,5 +40,9 @@ class LossScaling:
         self._scaler.step(optimizer)
         self._scaler.update()
 
-    def has_overflowed(self, gradients: Iterable[Tensor | None]) -> bool:
-        return self.is_on and not all(g is None or bool(g.to_dense().isfinite().all()) for g in gradients)
+    def unless_overflowed(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The gradients or, if one of them has overflowed, zeros. To branch on that would wait for a GPU."""
+        if not self.is_on or not gradients:
+            return gradients
+        is_finite = torch.nn.utils.get_total_norm(gradients, torch.inf).isfinite()
+        return [gradient.where(is_finite, 0) for gradient in gradients]

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from avalanche_ext.core.devices import uploaded
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.draft import Draft
 from avalanche_ext.engine.host import Batch, Host
@@ -153,10 +154,10 @@ class CurrentTask:
         """Where any other task's mask is set."""
         if name not in self.store.masks.shapes:
             return torch.zeros_like(self.tensors[name], dtype=torch.bool)
-        return self.store.masks.union(name, except_of=self.label).to(self.store.device)
+        return uploaded(self.store.masks.union(name, except_of=self.label), self.store.device)
 
     def mask(self, task: int, name: str) -> Tensor:
-        return self.store.masks.of(task, name).to(self.store.device)
+        return uploaded(self.store.masks.of(task, name), self.store.device)
 
     # The start
 

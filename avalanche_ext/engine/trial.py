@@ -1,7 +1,7 @@
 """The passes that a method runs beside the step's own: on the live model, or on a private copy with other weights."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -46,8 +46,13 @@ class Passes:
         """Under float16, the gradients stay multiplied by the loss scale."""
         self._runner.scaling.scaled(loss).backward()
 
-    def have_overflowed(self, gradients: Iterable[Tensor | None]) -> bool:
-        return self._runner.scaling.has_overflowed(gradients)
+    def unless_overflowed(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Under float16, zeros in place of the gradients if one of them is not finite."""
+        return self._runner.scaling.unless_overflowed(gradients)
+
+    def mean_over_processes(self, value: Tensor) -> Tensor:
+        """A GPU's backward pass may round differently each time, so what is decided by one must be agreed on."""
+        return self._host.mean_over_processes(value)
 
     def pad_logits(self, outputs: Nest, y: Nest) -> Nest:
         return self._runner.pad_logits(outputs, y)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from filelock import FileLock, Timeout
 
@@ -16,10 +17,12 @@ from avalanche_ext.experiments.planning import plan_runs, trials
 from avalanche_ext.experiments.results import Record
 from avalanche_ext.experiments.runner import finished_record
 from avalanche_ext.experiments.settings import Job, Run
+from avalanche_ext.experiments.slurm import asks_for_gpus
 
 
 def compare(job: Job, command: str) -> bool:
     """Returns whether every run finished."""
+    job = _with_device(job)
     planned = plan_runs(job)
     if job.wandb is not None:
         tracking.require_login(job.wandb, job.folder)
@@ -45,6 +48,17 @@ def compare(job: Job, command: str) -> bool:
         figures.draw_all(records, job.folder, ["png"])
     _say(f"Results, figures and config.yaml are in {job.folder}.")
     return all(map(results.is_finished, records))
+
+
+def _with_device(job: Job) -> Job:
+    """A login node says nothing about the cluster, so under Slurm `auto` follows what the job asks for."""
+    if job.slurm is not None:
+        best = "cuda" if asks_for_gpus(job) else "cpu"
+    else:
+        best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if job.device == "cpu" and best != "cpu":
+        _say(f"There is a GPU, but this job runs on the CPU. To use the GPU, add --device {best} or --device auto.")
+    return job.model_copy(update={"device": best}) if job.device == "auto" else job
 
 
 def _as_yaml(config: dict[str, Any]) -> str:

@@ -55,11 +55,21 @@ def _still_queued(path: Path) -> dict[str, str]:
     return {key: id for key, id in json.loads(path.read_text(encoding="utf-8")).items() if id in queued}
 
 
+def _given(job: Job) -> dict[str, Any]:
+    given = {name.lstrip("-").replace("-", "_"): value for name, value in (job.slurm or {}).items()}
+    return {LETTERS.get(name, name): value for name, value in given.items()}
+
+
+def asks_for_gpus(job: Job) -> bool:
+    given = _given(job) | _given(job).get("additional_parameters", {})
+    return any(name.startswith("gpus") or (name == "gres" and "gpu" in str(value)) for name, value in given.items())
+
+
 def _parameters(job: Job, known: set[str]) -> dict[str, Any]:
     """sbatch's names, with or without dashes. Those that submitit lacks go to sbatch as they are."""
-    given = {name.lstrip("-").replace("-", "_"): value for name, value in (job.slurm or {}).items()}
-    given = {LETTERS.get(name, name): value for name, value in given.items()}
-    given = {"job_name": "avalanche-ext", "time": 24 * 60, "cpus_per_task": job.threads, **given}
+    given = {"job_name": "avalanche-ext", "time": 24 * 60, "cpus_per_task": job.threads, **_given(job)}
+    if job.device.startswith("cuda") and not asks_for_gpus(job):
+        given["gres"] = f"{given['gres']},gpu:1" if "gres" in given else "gpu:1"
     others = given.get("additional_parameters", {}) | {name: given[name] for name in given.keys() - known}
     own = {name: value for name, value in given.items() if name in known}
     return own | {"time": _minutes(str(given["time"])), "additional_parameters": others}

@@ -179,6 +179,9 @@ class AvalancheHost:
         restore_schedule(self.strategy, schedule)
         self.experiences_ended = 0
 
+    def mean_over_processes(self, value: Tensor) -> Tensor:
+        return Ranks(self.strategy.model).mean(value)
+
     def require_same_on_all_processes(self, moment: str, tensors: Iterable[Tensor]) -> None:
         Ranks(self.strategy.model).require_equal(moment, tensors)
 

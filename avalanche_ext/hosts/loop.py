@@ -56,7 +56,7 @@ class Loop(Template):
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         experiences = as_list(experiences)
         ranks = Ranks(self.model)
-        self.seed = ranks.first_ranks(self.seed, self.device) if ranks.count > 1 else self.seed
+        self.seed = ranks.first_ranks(self.seed, self.device)
         with private_randomness(self.device), self.runner.autocast_in_passes_only(), ranks.own_exchange():
             streams = [experiences] if eval_streams is None else list(eval_streams)
             return super().train(self._experiences_to_train(experiences), streams, **kwargs)

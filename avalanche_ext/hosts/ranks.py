@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from avalanche_ext.core.devices import uploaded
 from avalanche_ext.core.seeding import seed_globals
 from avalanche_ext.errors import UnsafeModelError
 
@@ -20,10 +22,12 @@ class Ranks:
         self._group = self._model.process_group if self._model else None
         self.rank, self.count = (self._group.rank(), self._group.size()) if self._group else (0, 1)
 
-    def first_ranks(self, number: int, device: torch.device) -> int:
-        value = torch.tensor(number, device=device)
-        self._broadcast(value)
-        return int(value)
+    def first_ranks(self, value: Any, device: torch.device) -> Any:
+        """What the first process has for `value`."""
+        held = [value]
+        if self._group is not None and self.count > 1:
+            distributed.broadcast_object_list(held, distributed.get_global_rank(self._group, 0), self._group, device)
+        return held[0]
 
     @contextmanager
     def own_exchange(self) -> Iterator[None]:
@@ -59,11 +63,13 @@ class Ranks:
             return
         weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         own = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in weights]
-        used = own[0].new_tensor([p.grad is not None for p in weights])
+        used = uploaded(torch.tensor([p.grad is not None for p in weights], dtype=own[0].dtype), own[0].device)
         flat = self.mean(torch.cat([*(gradient.flatten() for gradient in own), used]))
         *means, used = flat.split([*(p.numel() for p in weights), len(weights)])
-        for weight, gradient, mean, is_used in zip(weights, own, means, used, strict=True):
-            if weight.grad is not None or is_used:
+        # Only a parameter without a gradient here needs the other ranks' word, and reading that waits for a GPU.
+        are_used = used.tolist() if any(p.grad is None for p in weights) else [True] * len(weights)
+        for weight, gradient, mean, is_used in zip(weights, own, means, are_used, strict=True):
+            if is_used:
                 gradient.copy_(mean.view(weight.shape))
                 weight.grad = gradient.to_sparse(1) if weight.grad is not None and weight.grad.is_sparse else gradient
 

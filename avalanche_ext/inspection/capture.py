@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avalanche_ext.core.devices import uploaded
 from avalanche_ext.core.seeding import generator
 from avalanche_ext.core.subspace import MAX_DENSE_WIDTH, InputGram
 from avalanche_ext.inspection.layers import rule_for
@@ -98,7 +99,7 @@ def _per_sample(module: nn.Module, value: object, samples: int) -> Tensor | None
         return None
     flat = value.reshape(samples, -1)
     if flat.shape[1] > MAX_FEATURES:
-        flat = flat[:, _coordinates(flat.shape[1]).to(flat.device)]
+        flat = flat[:, uploaded(_coordinates(flat.shape[1]), flat.device)]
     return flat.to(torch.float32, copy=True)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from avalanche_ext.core.devices import uploaded
 from avalanche_ext.errors import UnsafeModelError
 
 Nest = Any
@@ -36,7 +37,10 @@ def row_count(nest: Nest) -> int:
 
 
 def take_rows(nest: Nest, rows: Tensor | slice) -> Nest:
-    return map_tensors(nest, lambda tensor: tensor[rows] if tensor.dim() else tensor)
+    def taken(tensor: Tensor) -> Tensor:
+        return tensor[rows if isinstance(rows, slice) or not rows.is_cpu else uploaded(rows, tensor.device)]
+
+    return map_tensors(nest, lambda tensor: taken(tensor) if tensor.dim() else tensor)
 
 
 def to_device(nest: Nest, device: torch.device, non_blocking: bool = False) -> Nest:

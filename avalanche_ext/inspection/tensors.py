@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from avalanche_ext.core.batched import clone_all, copy_all, equal_names
 from avalanche_ext.core.tree import Values
 
 
@@ -48,24 +49,24 @@ class NamedTensors(Mapping[str, Tensor]):
         return {name: copy_of(tensor) for name, tensor in self.items()}
 
     def snapshot_buffers(self) -> Values:
-        return {name: self[name].detach().clone() for name in self.buffers}
+        return dict(zip(self.buffers, clone_all([self[name] for name in self.buffers]), strict=True))
 
     @torch.no_grad()
     def assign(self, values: Mapping[str, Tensor]) -> None:
         """Copy `values` in. A parameter of another size, such as a grown head, takes the part that overlaps."""
-        for name, value in values.items():
-            if name not in self:
-                continue
-            target = self[name]
-            if target.shape == value.shape:
-                if _is_frozen(target) and target.device == value.device and torch.equal(target, value):
-                    continue  # Writing would end the sharing of its memory.
-                target.copy_(value)
+        targets = {name: self[name] for name in values if name in self.parameters or name in self.buffers}
+        # Writing to a frozen weight would end the sharing of its memory.
+        unchanged = equal_names({name: target for name, target in targets.items() if _is_frozen(target)}, values)
+        fitting = []
+        for name, target in targets.items():
+            if target.shape == (value := values[name]).shape:
+                fitting += [] if name in unchanged else [name]
             elif name in self.buffers:
                 target.data = value.to(target.device, copy=True)
             else:
                 overlap = tuple(slice(min(sizes)) for sizes in zip(target.shape, value.shape, strict=True))
                 target[overlap] = value[overlap]
+        copy_all([targets[name] for name in fitting], [values[name] for name in fitting])
 
 
 def is_quantized(tensor: Tensor) -> bool:

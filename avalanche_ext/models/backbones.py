@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_ext.errors import InputError
-from avalanche_ext.models.layers import Dropout, DroppedMaxPool, ResponseNorm
+from avalanche_ext.models.layers import AveragePool, Dropout, DroppedMaxPool, ResponseNorm
 
 
 def mlp(input_shape: Sequence[int], classes: int, width: float = 1) -> nn.Sequential:
@@ -77,7 +77,7 @@ def convnet(input_shape: Sequence[int], classes: int, width: float = 1) -> nn.Se
     for size in (16, 32, 64):
         layers += _normed_convolution(channels, channels := _scaled(size, width), 3, 1)
         layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
-    return _with_dense_layers([*layers, nn.AdaptiveAvgPool2d(4)], input_shape, [_scaled(128, width)], classes)
+    return _with_dense_layers([*layers, AveragePool(4)], input_shape, [_scaled(128, width)], classes)
 
 
 class ResidualBlock(nn.Module):

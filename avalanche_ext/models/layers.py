@@ -1,4 +1,4 @@
-"""The backbones' stand-ins for layers of torch that are slow on a CPU, or wrong in evaluation."""
+"""The backbones' stand-ins for layers of torch that are slow, wrong in evaluation, or not repeatable on a GPU."""
 
 from typing import Any
 
@@ -61,6 +61,21 @@ class DroppedMaxPool(nn.Module):
         a, c, b, d = a.maximum(c), a.minimum(c), b.maximum(d), b.minimum(d)
         # The k-th largest value wins if the k - 1 above it are dropped; its own survival cancels its scaling.
         return a.add(b.maximum(c), alpha=p).add(b.minimum(c), alpha=p**2).add(d, alpha=p**3)
+
+
+class AveragePool(nn.Module):
+    """Adaptive average pooling to `size` × `size`. On a GPU, torch's own has no deterministic backward pass."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu:
+            return nn.functional.adaptive_avg_pool2d(x, self.size)
+        identities = (torch.eye(side, dtype=x.dtype, device=x.device) for side in x.shape[-2:])
+        rows, columns = (nn.functional.adaptive_avg_pool1d(identity, self.size) for identity in identities)
+        return rows.T @ x @ columns
 
 
 def use_batch_statistics(model: nn.Module) -> None:

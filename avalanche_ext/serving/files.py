@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from avalanche_ext.core.tree import Values, map_leaves
-from avalanche_ext.errors import StateFileError, UnsafeModelError, is_machine_failure
+from avalanche_ext.errors import StateFileError, UnsafeModelError, is_machine_failure, refusal_of
 from avalanche_ext.inspection.attributes import set_attributes
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.copies import with_values
@@ -81,13 +82,14 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
     checks = {task: None if is_too_large(outlines[task].inputs) else check for task, check in tree["checks"].items()}
     finished = assembled(tree | {"history": history, "checks": checks}, store, model, outlines)
     for task in store.labels:
+        if task in checks and refusal_of(partial(finished.verify, task)) is None:
+            continue
         try:
             finished.verify(task, ANY_MACHINE)
         except UnsafeModelError as error:
             message = f"task {task} gave other logits than this model's code gives. {_FIX}"
             raise StateFileError(message) from error.__cause__
-        if checks.get(task, True) is not None:  # Running a model that has none might draw random numbers.
-            finished.record(task)  # as this machine rounds
+        finished.record(task)  # as this machine rounds
     return finished
 
 

@@ -4,20 +4,38 @@ The input has the form of the task's real ones, and none of their content.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from avalanche_ext.inspection.heads import ABSENT_CLASS
-from avalanche_ext.inspection.nests import Nest
+from avalanche_ext.inspection.nests import Nest, map_tensors, tensors_in
 
 Form = dict[str, Any]  # one of: tensor, mapping, list, tuple, value
 SIZE = 16
 MAX_MADE_UP_VALUES = 2**24
 # As shares of the largest logit. Another number of threads rounds differently, and another machine more so.
 SAME_MACHINE, ANY_MACHINE = 1e-4, 5e-3
+_PRODUCTS = {"linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
+_PRODUCTS |= {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
+_PRODUCTS |= {"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward", "scaled_dot_product_attention"}
+
+
+class ExactProducts(TorchFunctionMode):
+    """Takes float32 products in float64, in this thread alone. Otherwise a GPU may round their factors to 10 bits, as
+    it does in convolutions by default, and the logits would depend on the user's precision settings.
+    """
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [args, kwargs or {}]
+        is_product = getattr(func, "__name__", "") in _PRODUCTS and "out" not in given[1]
+        if not is_product or {t.dtype for t in tensors_in(given) if t.is_floating_point()} != {torch.float32}:
+            return func(*args, **given[1])
+        args, kwargs = map_tensors(given, lambda t: t.double() if t.is_floating_point() else t)
+        return map_tensors(func(*args, **kwargs), lambda t: t.float() if t.is_floating_point() else t)
 
 
 def of(logits: Tensor) -> Tensor:

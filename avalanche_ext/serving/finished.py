@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral
 from typing import Any, NamedTuple, TypedDict
@@ -202,8 +202,11 @@ class FinishedTasks:
 
     def verify(self, task: int, tolerance: float = SAME_MACHINE) -> None:
         expected = self.fingerprints.get(task)
-        found = None if expected is None else self._fingerprint(task)
-        if expected is not None and not fingerprints.agree(expected, found, tolerance):
+        # The plain pass is quicker, and it is how earlier versions took their fingerprints.
+        if expected is not None and not (
+            fingerprints.agree(expected, found := self._fingerprint(task, exact=False), tolerance)
+            or fingerprints.agree(expected, self._fingerprint(task), tolerance)
+        ):
             raise UnsafeModelError(
                 f"Task {task} no longer gives the logits that it gave when it was finished. The model's code, or "
                 "something outside the model that it reads, has changed, or a weight that the task shares has moved. "
@@ -227,15 +230,20 @@ class FinishedTasks:
         router = self.router and self.router.without(task)
         return replace(self, store=store, outlines=outlines, fingerprints=kept, router=router)  # type: ignore[arg-type]
 
-    def _fingerprint(self, task: int) -> Tensor | Exception:
-        device, found = self.store.device, []
+    def _fingerprint(self, task: int, exact: bool = True) -> Tensor | Exception:
+        """A model or a device that cannot compute in float64 has its fingerprint taken as it is."""
+        device = self.store.device
+        found: list[Tensor] = []
 
         def run() -> None:
             x = made_up(self.outlines[task].inputs, device)
-            found.append(fingerprints.of(logits_of(self.call(model.model, x, task))))
+            with fingerprints.ExactProducts() if exact else nullcontext():
+                outputs = self.call(model.model, x, task)
+            found.append(fingerprints.of(logits_of(outputs)))
 
         with self._borrowed(task) as model, torch.no_grad(), torch.autocast(device.type, enabled=False):
-            return refusal_of(run) or found[0]
+            refusal = refusal_of(run)
+        return self._fingerprint(task, exact=False) if refusal and exact else refusal or found[0]
 
     @contextmanager
     def _borrowed(self, task: int | None) -> Iterator[NamedTensors]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from avalanche_ext.core import codec, rounding
+from avalanche_ext.core.devices import uploaded
 from avalanche_ext.core.directions import correction, outputs_along
 from avalanche_ext.store.masks import Masks, through_mask
 
@@ -83,7 +84,7 @@ class Rounded(Encoding):
         dtype = self.form(source)[1]
         value = torch.zeros((), dtype=dtype, device=source.device) if at is None else source.value(at)
         for link in reversed(chain):
-            value = value + rounding.unpack(link.packed, link.shape).to(source.device, dtype)
+            value = value + uploaded(rounding.unpack(link.packed, link.shape), source.device).to(dtype)
         return value
 
     def form(self, source: Source) -> tuple[list[int], torch.dtype]:
@@ -117,7 +118,7 @@ class Masked(Encoding):
     name: str
 
     def rebuild(self, source: Source) -> Tensor:
-        mask = source.masks.of(self.task, self.name).to(source.device)
+        mask = uploaded(source.masks.of(self.task, self.name), source.device)
         return through_mask(source.value(self.dense), mask, None if self.base is None else self.base.value)
 
 

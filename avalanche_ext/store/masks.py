@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from avalanche_ext.core import codec
+from avalanche_ext.core.batched import on_host
 from avalanche_ext.core.tree import Values, stored_bytes
 
 
@@ -58,6 +59,7 @@ class Masks:
 
     def with_task(self, task: int, masks: Values) -> "Masks":
         """With `task`'s masks added or replaced."""
+        masks = on_host(masks)
         is_misplaced = any(task in group["tasks"] and group["coded"].keys() != masks.keys() for group in self.groups)
         groups = list((self.without(task) if is_misplaced else self).groups)
         at = next((index for index, group in enumerate(groups) if task in group["tasks"]), -1)
@@ -65,10 +67,10 @@ class Masks:
         if at < 0 and not (has_room and groups[-1]["coded"].keys() == masks.keys()):
             groups.append(Group(tasks=[], coded={}))
         others = [other for other in groups[at]["tasks"] if other != task]
-        coded = {n: codec.encode_masks([*self._decode(groups[at], n, others), m.cpu()]) for n, m in masks.items()}
+        coded = {n: codec.encode_masks([*self._decode(groups[at], n, others), m]) for n, m in masks.items()}
         groups[at] = Group(tasks=[*others, task], coded=coded)
         known = {} if self._holds(task) else self._unions
-        unions = {name: known[name] | mask.cpu() for name, mask in masks.items() if name in known}
+        unions = {name: known[name] | mask for name, mask in masks.items() if name in known}
         return Masks({**self.shapes, **{name: list(mask.shape) for name, mask in masks.items()}}, groups, unions)
 
     def without(self, task: int) -> "Masks":

@@ -69,6 +69,9 @@ class PlainLoop:
     def schedule(self):
         return {}
 
+    def mean_over_processes(self, value):
+        return value
+
     def require_same_on_all_processes(self, moment, tensors):
         pass
 

@@ -12,15 +12,12 @@ from avalanche_ext.methods.one import ONEPlugin
 from avalanche_ext.methods.osn.masks import Subnetworks
 from tests.helpers import ALL, EXACT, accuracy, blob_stream, build, data_of, part_of, small_model
 
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", ALL)
-def test_tasks_are_learnt_although_the_first_steps_overflow(kind, device, monkeypatch):
+def test_tasks_are_learnt_although_the_first_steps_overflow(kind, monkeypatch):
     monkeypatch.setattr(scaling, "FIRST_SCALE", 2.0**24)
-    strategy, (first, second) = build(kind, train_epochs=10, device=device), blob_stream((0, 1))
-    with torch.autocast(device, torch.float16):
+    strategy, (first, second) = build(kind, train_epochs=10), blob_stream((0, 1))
+    with torch.autocast("cpu", torch.float16):
         strategy.train(first)
         before = strategy.predict(x := data_of(first)[0], 0)
         strategy.train(second)

@@ -8,7 +8,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive
 from torch import distributed, nn
 
-from avalanche_ext import STILPlus
+from avalanche_ext import OSN, STILPlus
 from avalanche_ext.core.tree import map_leaves
 from avalanche_ext.errors import InputError, UnsafeModelError
 from avalanche_ext.plugins import WSNPlugin
@@ -62,14 +62,21 @@ def run_rank(rank, folder):
         return nn.parallel.DistributedDataParallel(small_model())
 
     for case in CASES:
-        strategy, found[case] = learn(case, model(), 8, seed=None)
+        strategy, found[case] = learn(case, model(), 8, seed=f"rank {rank}" if case == "WSN" else None)
         strategy.save(folder / f"{case} {rank}")
+    learn_with_uneven_rounding(model(), rank)
     found["other data"] = refusal(lambda: learn_other_data(model(), rank))
     plain_model = model()
     naive = Naive(model=plain_model, optimizer=torch.optim.Adam(plain_model.parameters()), plugins=[WSNPlugin()])
     found["plugin"] = refusal(lambda: naive.train(tasks()[0]))
     torch.save(found, folder / str(rank))
     distributed.destroy_process_group()
+
+
+def learn_with_uneven_rounding(model, rank):
+    """Each rank's backward pass gives other gradients, as a GPU's may. Training raises if the ranks then disagree."""
+    model.module.body[0].weight.register_hook(lambda gradient: gradient * (1 + 50 * rank))
+    build(OSN, model, shared_fraction=0.5).train(tasks()[:2])
 
 
 def learn_other_data(model, rank):

@@ -4,6 +4,7 @@ all:
   optimizer: sgd
   batch_size: 64
   momentum: 0
+  compared_tasks: null # all, as in Algorithm 1
   schedule: plateau # released, with the default plateau_epochs, plateau_factor, min_lr and held_out
   strategies:
     # These need task labels, so they keep a head per task where the paper has one head. STIL's code has both too.

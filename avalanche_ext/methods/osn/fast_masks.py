@@ -5,7 +5,7 @@ at every position, so the scores need no graph of their own. Masks are numbers h
 several times faster than `where`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -57,10 +57,6 @@ class MaskedWeight:
         self._trainable |= shared
         self.write_masked_weight(self.mask)
 
-    def accumulate_gradient(self) -> None:
-        if self.weight.grad is not None:
-            self._summed_gradient += self.weight.grad
-
     def revert_frozen_weights(self) -> None:
         """Undoes the optimizer's step on frozen and masked-out weights. Call it without gradients."""
         torch.addcmul(self._fixed_values, self._is_moving, self.weight, out=self.weight)
@@ -83,7 +79,8 @@ class MaskedWeight:
             self.write_masked_weight(top_share(self.scores, self.density))
         else:
             rank = max(1, round((1 - self.density) * THRESHOLD_SAMPLES))
-            threshold = self.scores.take(self._sampled).kthvalue(rank).values
+            # On a GPU, some versions of torch refuse `kthvalue` in deterministic mode.
+            threshold = self.scores.take(self._sampled).topk(rank, largest=False, sorted=False).values.max()
             self.write_masked_weight(torch.gt(self.scores, threshold, out=torch.empty_like(self.dense)))
 
     def drop_scores(self) -> None:
@@ -124,3 +121,13 @@ class MaskedWeight:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _version=state["_version"] + state["weight"]._version)
+
+
+def accumulate_gradients(
+    weights: Iterable[MaskedWeight], unless_overflowed: Callable[[Sequence[Tensor]], Sequence[Tensor]]
+) -> None:
+    """Adds this step's gradients to those that the scores will learn from."""
+    pairs = [(each._summed_gradient, each.weight.grad.to_dense()) for each in weights if each.weight.grad is not None]
+    if pairs:
+        sums, gradients = zip(*pairs, strict=True)
+        torch._foreach_add_(sums, list(unless_overflowed(gradients)))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from avalanche_ext.arguments import POSITIVE, Amount, Checked, Count
+from avalanche_ext.core.batched import clone_all, copy_all
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.host import Batch
@@ -27,10 +28,9 @@ MixupAlpha = Annotated[float, POSITIVE]
 @torch.no_grad()
 def ascend(weights: Sequence[Tensor], gradients: Sequence[Tensor], radius: float) -> list[Tensor]:
     """Eq. 8's worst δ is, to first order, the gradient scaled to the length ρ. Adds it, and returns the old weights."""
-    before = [weight.clone() for weight in weights]
-    scale = radius / torch.nn.utils.get_total_norm(gradients).clamp(min=1e-12)
-    for weight, gradient in zip(weights, gradients, strict=True):
-        weight.addcmul_(gradient, scale)
+    before = clone_all(weights)
+    torch._foreach_mul_(list(gradients), radius / torch.nn.utils.get_total_norm(gradients).clamp(min=1e-12))
+    torch._foreach_add_(list(weights), list(gradients))
     return before
 
 
@@ -109,35 +109,47 @@ class FlatMinima(Checked, Part):
 
     @torch.no_grad()
     def constrain_gradient(self, task: CurrentTask) -> None:
-        for weight, value in self._before_ascent:
-            weight.copy_(value)
+        copy_all(self._ascended, self._before_ascent)
         if self._statistics:  # Running statistics see each batch once, unmixed and unperturbed.
             task.tensors.assign(self._statistics)
         self.release()
 
     def release(self) -> None:
         self._mixed = None
-        self._before_ascent: list[tuple[Tensor, Tensor]] = []
+        self._ascended: list[Tensor] = []
+        self._before_ascent: list[Tensor] = []
         self._statistics: Values = {}
 
     def _ascend(self, task: CurrentTask, batch: Batch) -> None:
         loss = task.passes.loss(batch, self.around_forward(task, task.passes.outputs, batch))
         self._statistics = task.tensors.snapshot_buffers()
-        if self._mixed is not None and not self._shares_pass:
+        gradients: Values = {}
+        if self._mixed is not None and not self._shares_pass:  # One pass at a time needs half the memory.
+            gradients, loss = _gradients(task, loss, {}), loss.new_zeros(())
             self._mixed.outputs = task.passes.outputs(self._mixed.own)
         if (mixed_loss := self.shape_loss(task)) is not None:
             loss = loss + mixed_loss
-        task.passes.backward(loss)  # The ascent has a length of its own, so a loss scale needs no undoing.
-        masked = self.subnetworks.weights if self.subnetworks else {}
-        weights, gradients = [], []
-        for name, weight in task.tensors.parameters.items():
-            if weight.grad is not None and name in task.trained:
-                gradient = weight.grad.to_dense()
-                weights.append(weight)
-                gradients.append(gradient.mul_(masked[name].mask) if name in masked else gradient)
-            weight.grad = None
-        if not task.passes.have_overflowed(gradients):
-            self._before_ascent = list(zip(weights, ascend(weights, gradients, self.rho), strict=True))
+        gradients = _gradients(task, loss, gradients)
+        for name, masked in self.subnetworks.weights.items() if self.subnetworks else ():
+            if name in gradients:
+                gradients[name].mul_(masked.mask)
+        if gradients:
+            self._ascended = [task.tensors[name] for name in gradients]
+            finite = task.passes.unless_overflowed(list(gradients.values()))
+            self._before_ascent = ascend(self._ascended, finite, self.rho)
+
+
+def _gradients(task: CurrentTask, loss: Tensor, so_far: Values) -> Values:
+    """The trained weights' gradients, plus those `so_far`. The ascent has its own length, so a loss scale can stay."""
+    task.passes.backward(loss)
+    gradients = {}
+    for name, weight in task.tensors.parameters.items():
+        if weight.grad is not None and name in task.trained:
+            gradients[name] = weight.grad.to_dense()
+        weight.grad = None
+    if both := [name for name in gradients if name in so_far]:
+        torch._foreach_add_([gradients[name] for name in both], [so_far[name] for name in both])
+    return so_far | gradients
 
 
 def _rows_can_share_a_pass(task: CurrentTask) -> bool:

@@ -9,12 +9,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from avalanche_ext.core.batched import as_numbers
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.part import Part, RoomWarning
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.roles import Role
-from avalanche_ext.methods.osn.fast_masks import MaskedWeight
+from avalanche_ext.methods.osn.fast_masks import MaskedWeight, accumulate_gradients
 from avalanche_ext.store.encodings import Anchored
 from avalanche_ext.store.masks import Masks
 from avalanche_ext.store.tasks import Store
@@ -62,10 +63,8 @@ class Subnetworks(Part):
         self._follow_other_writers()
 
     def before_update(self, task: CurrentTask) -> None:
-        gradients = (parameter.grad for parameter in task.tensors.parameters.values())
-        if not self.final_masks and not task.passes.have_overflowed(gradients):
-            for weight in self.weights.values():
-                weight.accumulate_gradient()
+        if not self.final_masks:
+            accumulate_gradients(self.weights.values(), task.passes.unless_overflowed)
 
     def constrain_step(self, task: CurrentTask) -> None:
         for weight in self.weights.values():
@@ -148,7 +147,8 @@ class SharedSubnetworks(Subnetworks):
 
     def begin(self, task: CurrentTask) -> None:
         super().begin(task)
-        self._room.check(task.label, {name: float(task.used(name).float().mean()) for name in self.weights})
+        shares = as_numbers([weight.used().float().mean() for weight in self.weights.values()])
+        self._room.check(task.label, dict(zip(self.weights, shares, strict=True)))
 
     def encode(self, task: CurrentTask) -> None:
         super().encode(task)

@@ -74,4 +74,5 @@ class Partition(Part):
             task.tensors.model.zero_grad()
             samples += row_count(batch)
         task.tensors.assign(buffers)
-        return {name: each.dense.abs() + gradients[name].abs() / max(samples, 1) for name, each in masked.items()}
+        means = {name: task.passes.mean_over_processes(total) / max(samples, 1) for name, total in gradients.items()}
+        return {name: each.dense.abs() + means[name].abs() for name, each in masked.items()}

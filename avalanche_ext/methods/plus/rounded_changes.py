@@ -1,13 +1,17 @@
 """Store what a task changed with that task, rounded to fit a number of bytes."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
 from avalanche_ext.core import rounding
+from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.runner import require_finite
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.accuracy import Accuracy
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.osn.masks import Subnetworks
@@ -19,6 +23,9 @@ MIN_BITS = 0.125
 # The last part of a task trains through the rounding, which then has room to move a little.
 ROUNDED_SHARE = 0.1
 HEADROOM = 0.96
+# Switching to a task decodes its whole chain of changes, so a chain this long starts again from its first link.
+MAX_CHAIN = 16
+JUDGED_SAMPLES, MAX_ACCURACY_LOST = 256, 0.05
 LORA_LEVELS = 15  # on each side of zero
 
 
@@ -39,6 +46,7 @@ class RoundedChanges(Part):
         self._references: dict[str, Tensor] = {}
         self._residuals: dict[str, Tensor] = {}
         self._parents: dict[str, Rounded | Exact | None] = {}
+        self._unrounded_accuracy: float | None = None
 
     def begin(self, task: CurrentTask) -> None:
         masked = self.subnetworks.weights if self.subnetworks else ()
@@ -65,6 +73,7 @@ class RoundedChanges(Part):
         if task.step + 1 < first_rounded_step(task):
             return
         if not self._steps:
+            self._unrounded_accuracy = self._accuracy(task)
             budget, changes = self._checked_budget(task), self._changes(task)
             self._steps = rounding.choose_steps(changes, int(HEADROOM * (budget - self._mask_bytes)))
             self._residuals = {name: torch.zeros_like(change) for name, change in changes.items()}
@@ -76,6 +85,8 @@ class RoundedChanges(Part):
             torch.add(self._references[name], on_grid, out=task.tensors[name])
 
     def encode(self, task: CurrentTask) -> None:
+        if not self._steps:  # Training has stopped before its rounded part.
+            self._unrounded_accuracy = self._accuracy(task)
         budget = self._checked_budget(task) - (self.subnetworks.mask_bytes if self.subnetworks else 0)
         changes = self._changes(task)
         # Values on the grid would all survive a coarser one until, at twice the step, most vanish at once.
@@ -85,6 +96,25 @@ class RoundedChanges(Part):
         for name, change in changes.items():
             task.draft.keep(name, rounded(self._parents[name], change, packed[name], task.label))
 
+    def after_storing(self, task: CurrentTask) -> None:
+        before, after = self._unrounded_accuracy, self._accuracy(task)
+        if before is not None and after is not None and before - after > MAX_ACCURACY_LOST:
+            warnings.warn(
+                f"Rounding task {task.key} to task_bytes={self.task_bytes} has lowered its training accuracy from "
+                f"{before:.0%} to {after:.0%}. Allow more bytes, and learn the task again.",
+                stacklevel=2,
+            )
+
+    def _accuracy(self, task: CurrentTask) -> float | None:
+        """On the same training samples each time. It is measured only under a budget that the user has set."""
+        if self.task_bytes is None:
+            return None
+        accuracy, trial = Accuracy(), task.trial()
+        with private_randomness(task.store.device, "rounding"):
+            for batch in task.data.batches(JUDGED_SAMPLES, JUDGED_SAMPLES):
+                accuracy.add(trial.run(batch), batch[1], task.passes.targets)
+        return accuracy.result()
+
     def _changes(self, task: CurrentTask) -> dict[str, Tensor]:
         masks = self.subnetworks.final_masks if self.subnetworks else {}
         for name in task.matrices(*self.roles):
@@ -92,6 +122,8 @@ class RoundedChanges(Part):
             # Weights that were loaded, and not trained from here, may lie nearer to zero than to the parent's.
             if parent and task.step == 0 and (weight - task.store.value(parent)).norm() > weight.norm():
                 parent = None
+            if self.task_bytes is None and len(chain := _chain(parent)) >= MAX_CHAIN:  # A tight budget needs the chain.
+                parent = chain[-1]
             self._parents[name] = parent
             reference = torch.zeros_like(task.tensors[name]) if parent is None else task.store.value(parent)
             if name in masks:
@@ -100,6 +132,15 @@ class RoundedChanges(Part):
         changes = {name: task.tensors[name] - reference for name, reference in self._references.items()}
         require_finite(task.label, *changes.values())
         return changes
+
+
+def _chain(encoding: Rounded | Exact | None) -> list[Rounded | Exact]:
+    """The encoding, its parent, and so on."""
+    chain = []
+    while encoding is not None:
+        chain.append(encoding)
+        encoding = encoding.parent if isinstance(encoding, Rounded) else None
+    return chain
 
 
 def _is_stored_once(task: CurrentTask, name: str) -> bool:
@@ -129,6 +170,5 @@ def _initial(task: CurrentTask, name: str) -> Rounded | Exact | None:
         return Exact(value)
     rough = rounded(None, value, rounding.pack(value, float(value.abs().max()) / LORA_LEVELS), None)
     root = unmasked(task.store.tasks[task.earlier[-1]].get(name, rough)) if task.earlier else rough
-    while isinstance(root, Rounded) and root.parent is not None:
-        root = root.parent
+    root = _chain(root)[-1] if isinstance(root, Rounded) else root
     return root if isinstance(root, Rounded) and vars(root) == vars(rough) else rough

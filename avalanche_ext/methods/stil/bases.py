@@ -3,6 +3,7 @@
 A basis has the shape (groups, inputs, k). `groups` is 1 except in grouped convolutions.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from avalanche_ext.arguments import number
+from avalanche_ext.core.batched import as_numbers
 from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
@@ -83,5 +85,7 @@ class Bases(Part):
 
     def fullness(self, store: Store) -> dict[str, float]:
         """The share of each layer's input directions that B spans."""
-        bases = ((name, self.basis(name)) for name in self.state["bases"] if name in store.shared)
-        return {name: min(1.0, round(float(B.square().sum())) / (B.shape[0] * B.shape[1])) for name, B in bases}
+        names = [name for name in self.state["bases"] if name in store.shared]
+        ranks = as_numbers([self.basis(name).square().sum() for name in names])
+        widths = [math.prod(self.state["bases"][name][0].shape[:2]) for name in names]
+        return {name: min(1.0, round(rank) / width) for name, rank, width in zip(names, ranks, widths, strict=True)}

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from avalanche_ext.arguments import MIN_KEPT_SAMPLES
 from avalanche_ext.core import palette
+from avalanche_ext.core.batched import on_host
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.engine.trial import Trial
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.serving.finished import FinishedTasks, Label
@@ -24,6 +26,7 @@ from avalanche_ext.serving.finished import FinishedTasks, Label
 THRESHOLDS = {"calibrated": 0.1, "printed": 0.75}
 # In few dimensions the halves of a sample lie so close that a ratio to their distance would be mostly noise.
 MIN_WITHIN_SHARE = 0.3
+LATEST_SHARE = 1 / 3  # of a shortlist
 
 ByLayer = dict[str, list[int]]
 
@@ -33,7 +36,7 @@ def wasserstein(a: Tensor, b: Tensor) -> float:
     if a.shape[1] != b.shape[1]:
         return math.inf
     centre = a.mean(0)  # Squares of uncentred features would cancel in float32.
-    cost = torch.cdist(a - centre, b - centre).cpu().double().square().numpy()
+    cost = torch.cdist(a - centre, b - centre).double().square().numpy()
     scale = float(cost.max())
     return scale * float(ot.emd2([], [], cost / scale)) if 0 < scale < math.inf else scale
 
@@ -83,11 +86,21 @@ class Findings(Part):
 
 
 class SimilarTasks(Findings):
-    """Keeps `state["samples"][task]`, inputs only, and what it found in `state["similar"][task][layer]`."""
+    """Keeps `state["samples"][task]`, inputs only, and what it found in `state["similar"][task][layer]`.
+
+    Past `compared` earlier tasks, `state["centres"][task]` is the mean of the original model's last features.
+    """
 
     def __init__(
-        self, samples: int, threshold: float | None, rule: str = "calibrated", layer_wise: bool = True, top_k: int = 0
+        self,
+        samples: int,
+        threshold: float | None,
+        rule: str = "calibrated",
+        layer_wise: bool = True,
+        top_k: int = 0,
+        compared: int | None = None,
     ) -> None:
+        self.compared = compared
         self.samples, self.rule, self.layer_wise, self.top_k = samples, rule, layer_wise, top_k
         self.threshold = THRESHOLDS[rule] if threshold is None else threshold
         self.state = {"samples": {}, "similar": {}}
@@ -103,7 +116,8 @@ class SimilarTasks(Findings):
         ranked = dict.fromkeys(hidden, [other for other in reversed(task.earlier) if other != task.key])
         if self.samples:
             self.state["samples"][task.key] = palette.pack(task.data.sample(self.samples)[0])
-            if earlier := [other for other in self.state["samples"] if other != task.key]:
+            self.state.get("centres", {}).pop(task.key, None)
+            if earlier := self._shortlist(task, layers[-1:]):
                 found, by_distance = self._detect(task, layers if self.layer_wise else layers[-1:], earlier)
                 deciding = {layer: layer if self.layer_wise else layers[-1] for layer in hidden}
                 self.similar = {layer: list(found[at]) for layer, at in deciding.items()}
@@ -122,7 +136,35 @@ class SimilarTasks(Findings):
 
     def forget(self, task: int) -> None:
         self.state["samples"].pop(task, None)
+        self.state.get("centres", {}).pop(task, None)
         super().forget(task)
+
+    def _shortlist(self, task: CurrentTask, last_layer: list[str]) -> list[int]:
+        """The earlier tasks that are compared in full. If there are too many, these are the latest ones, which have
+        inherited the most, and those whose features have the nearest mean.
+        """
+        earlier = [other for other in self.state["samples"] if other != task.key]
+        if self.compared is None or len(earlier) <= self.compared:
+            return earlier
+        trial, centres = task.trial(task.alike(task.without_head(task.initial))), self.state.setdefault("centres", {})
+        for other in [other for other in self.state["samples"] if other not in centres]:
+            features = self._features(task, trial, other, last_layer).values()
+            centres[other] = torch.cat([torch.zeros(0), *(rows.mean(0) for rows in features)]).to(task.store.device)
+        means = on_host({str(other): centre for other, centre in centres.items()})
+        own, latest = means[str(task.key)], earlier[-math.ceil(LATEST_SHARE * self.compared) :]
+
+        def remoteness(other: int) -> float:
+            theirs = means[str(other)]
+            return -1 if other in latest else float(own.dist(theirs)) if own.shape == theirs.shape else math.inf
+
+        nearest = sorted(earlier, key=remoteness)[: self.compared]
+        return [other for other in earlier if other in nearest]
+
+    def _features(self, task: CurrentTask, trial: Trial, of: int, layers: list[str]) -> Values:
+        """On the CPU, where the distances are solved. There are none if the model cannot take that task's inputs."""
+        kept = [self.kept(of)] if layers else []
+        is_usable = layers and (of == task.key or task.has_inputs_like(of) or trial.accepts(kept))
+        return on_host(trial.features(layers, kept)) if is_usable else {}
 
     def _detect(self, task: CurrentTask, layers: list[str], earlier: list[int]) -> tuple[ByLayer, ByLayer]:
         """Returns two lists for each layer, both nearest first: the similar tasks, and all tasks."""
@@ -153,10 +195,9 @@ class SimilarTasks(Findings):
         measure = wasserstein if self.rule == "printed" else calibrated_distance
         trial = task.trial(task.alike(task.without_head(values)))
         distances: dict[str, list[float]] = {layer: [] for layer in layers}
-        new = trial.features(layers, [self.kept(task.key)])
+        new = self._features(task, trial, task.key, layers)
         for other, at in wanted.items():
-            kept = [self.kept(other)] if at else []
-            old = trial.features(at, kept) if at and (task.has_inputs_like(other) or trial.accepts(kept)) else {}
+            old = self._features(task, trial, other, at)
             for layer in layers:
                 comparable = layer in new and layer in old
                 distances[layer].append(measure(new[layer], old[layer]) if comparable else float("inf"))

@@ -25,7 +25,10 @@ def cheapest_projection(
     """
     if type(layer) is not nn.Linear or "forward" in vars(layer) or layer.weight.numel() * null_space.vectors < MIN_WORK:
         return "gradient"
-    return "distance" if under_sgd and null_space.vectors > len(layer.weight) else "inputs"
+    if under_sgd and null_space.vectors > len(layer.weight):
+        return "distance"
+    # A GPU has arithmetic to spare, and DataParallel's replicas would share the replaced `forward`.
+    return "inputs" if layer.weight.is_cpu else "gradient"
 
 
 class ProjectedInputs(TrainingOnly):

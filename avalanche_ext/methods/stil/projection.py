@@ -64,8 +64,9 @@ def split_basis(basis: Tensor, subspaces: Sequence[Tensor]) -> tuple[Tensor, Ten
     reach = precise(basis).mT @ precise(torch.cat(list(subspaces), dim=-1))
     overlaps, vectors = torch.linalg.eigh(reach @ reach.mT)
     vectors, reached = precise(basis) @ vectors, overlaps > MIN_OVERLAP
-    inside = (vectors * reached[:, None])[..., basis.shape[-1] - int(reached.sum(-1).max()) :]
-    rest = (vectors * ~reached[:, None])[..., : int((~reached).sum(-1).max())]
+    counts = reached.sum(-1).tolist()  # for each group
+    inside = (vectors * reached[:, None])[..., basis.shape[-1] - max(counts) :]
+    rest = (vectors * ~reached[:, None])[..., : basis.shape[-1] - min(counts)]
     return inside.to(basis.dtype).to(basis.device), rest.to(basis.dtype).to(basis.device)
 
 

@@ -28,6 +28,7 @@ in plain PyTorch. We depart from the appendix as follows:
   (transfer.py). With `top_k=0` all of B is protected, and then Eq. 9, whose gradient lies in B, moves nothing.
 - Similarity is judged by our calibrated rule. `similarity_rule="printed"` is line 14 of Algorithm 1, on distances that
   are scaled to sum to 1. With a single earlier task that rule can therefore never fire.
+- Past nine earlier tasks, a new one is compared with a shortlist of nine. `compared_tasks=None` compares it with all.
 - The distance that W has really travelled is projected too, because Adam and weight decay leave the null space.
 - For speed, a large dense layer projects its inputs or its distance in place of its gradient (fast_projection.py).
   Eq. 9's gradient is computed every 32 steps, unless `open_similar` is set, and is added by hand.
@@ -83,13 +84,15 @@ class STILPlugin(MethodPlugin):
     open_similar: Flag = False
     patience: Annotated[int | None, or_none(COUNT)] = None
     refresh_statistics: Annotated[bool | None, or_none(FLAG)] = None
+    compared_tasks: Annotated[int | None, or_none(COUNT)] = 9
 
     works_without_labels = True
 
     def parts(self) -> list[Part]:
         kept, refresh = self.kept_samples, self.refresh_statistics
         require(kept > 0 or not refresh, "kept_samples", kept, "above 0 with refresh_statistics=True")
-        detector = SimilarTasks(kept, self.similarity_threshold, self.similarity_rule, self.layer_wise, self.top_k)
+        judging = self.similarity_threshold, self.similarity_rule, self.layer_wise
+        detector = SimilarTasks(kept, *judging, self.top_k, self.compared_tasks)
         start = StartFromSimilarTasks(detector, self.transfer_head)
         bases = Bases(self.energy, self.energy_step, self.basis_samples, keep_subspaces=self.top_k > 0)
         steps = OrthogonalSteps(bases, detector, self.open_similar)
@@ -127,6 +130,8 @@ class STIL(ContinualStrategy):
     :param patience: Stop after this many epochs without a lower held-out loss.
     :param refresh_statistics: After each task, measure earlier tasks' batch-norm statistics again on their kept inputs.
         By default it is on, unless `top_k` or `kept_samples` is 0.
+    :param compared_tasks: Our shortcut: a new task is compared with at most this many earlier ones, which are the
+        latest few and those whose features have the nearest mean. `None` compares it with all, as the paper does.
     """
 
     plugin_type = STILPlugin
@@ -148,6 +153,7 @@ class STIL(ContinualStrategy):
         open_similar: bool = False,
         patience: int | None = None,
         refresh_statistics: bool | None = None,
+        compared_tasks: int | None = 9,
         **common: Unpack[CommonArguments],
     ) -> None:
         super().__init__(method_arguments=locals(), **common)

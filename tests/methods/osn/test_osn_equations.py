@@ -8,7 +8,7 @@ from torch import nn
 
 from avalanche_ext import OSN
 from avalanche_ext.core.null_space import NullSpace
-from avalanche_ext.methods.osn.fast_masks import MaskedWeight, top_share
+from avalanche_ext.methods.osn.fast_masks import MaskedWeight, accumulate_gradients, top_share
 from avalanche_ext.methods.osn.flat_minima import MixedBatch, ascend
 from avalanche_ext.methods.osn.null_space import null_space_of
 from avalanche_ext.methods.osn.partition import projected_step
@@ -45,7 +45,7 @@ def test_score_gradient_is_the_straight_through_one():
     dense, x = torch.randn(4, 6), torch.randn(3, 6)
     masked = MaskedWeight(nn.Parameter(dense.clone()), dense, None, 0.5, None)
     (x @ masked.weight.T).square().sum().backward()
-    masked.accumulate_gradient()
+    accumulate_gradients([masked], list)
     masked.set_score_gradient()
     mask = masked.mask.float().requires_grad_()
     (x @ (dense * mask).T).square().sum().backward()

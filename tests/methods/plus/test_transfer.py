@@ -9,6 +9,7 @@ from avalanche_ext import STILPlus
 from avalanche_ext.core import palette
 from avalanche_ext.core.tree import stored_bytes
 from avalanche_ext.engine import checks
+from avalanche_ext.methods.plus import rounded_changes
 from avalanche_ext.methods.plus.starts import RIDGE, probe_error
 from tests.helpers import (
     RELATED,
@@ -19,6 +20,7 @@ from tests.helpers import (
     dataset,
     families,
     same_predictions,
+    store_of,
     stream,
     trained,
     wide_model,
@@ -136,3 +138,19 @@ def test_probe_error_is_leave_one_out_ridge(width):
     assert probe_error(x, y) == pytest.approx(
         ridge.cv_results_.sum() / float((targets - targets.mean(0)).square().sum())
     )
+
+
+@pytest.mark.parametrize(("task_bytes", "longest"), [(None, 3), (2000, 6)])
+def test_a_chain_of_changes_starts_again_unless_the_budget_is_set(task_bytes, longest, monkeypatch):
+    monkeypatch.setattr(rounded_changes, "MAX_CHAIN", 3)
+    *tasks, test = families(*[0] * 6)
+    strategy = trained(STILPlus, tasks, task_bytes=task_bytes)
+    chains = [rounded_changes._chain(kept["body.0.weight"]) for kept in store_of(strategy).tasks.values()]
+    assert max(map(len, chains)) == longest
+    assert min(accuracy(strategy, test, task) for task in range(6)) > 0.95
+
+
+@pytest.mark.parametrize(("task_bytes", "warns"), [(600, True), (4000, False)])
+def test_a_budget_that_costs_accuracy_is_reported(task_bytes, warns, recwarn):
+    trained(STILPlus, families(0, **RELATED)[:1], wide_model(), task_bytes=task_bytes)
+    assert any("has lowered its training accuracy" in str(warning.message) for warning in recwarn) == warns

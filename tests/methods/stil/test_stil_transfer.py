@@ -124,3 +124,18 @@ def test_running_statistics_are_refreshed_by_default():
     default, refreshed, stale = (trained(STIL, blob_stream(), refresh_statistics=on) for on in (None, True, False))
     assert same_predictions(default, refreshed, [0, 1])
     assert not same_predictions(default, stale, [0])
+
+
+def test_among_many_tasks_only_a_shortlist_is_compared_and_it_holds_the_similar_one(monkeypatch):
+    compared, distances = [], detector.SimilarTasks.distances
+
+    def noting(self, task, values, layers, wanted):
+        compared[:] = wanted
+        return distances(self, task, values, layers, wanted)
+
+    monkeypatch.setattr(detector.SimilarTasks, "distances", noting)
+    tasks = families(0, 1, 2, 3, 4, 5, 1)[:-1]
+    strategy = trained(STIL, tasks, plain_model(), compared_tasks=2, train_epochs=1)
+    assert compared == [1, 5] and strategy.similar_tasks(6) == {"body.0": [1]}
+    strategy.forget(1)
+    assert 1 not in strategy.method._parts.find(detector.SimilarTasks).state["centres"]
