@@ -13,7 +13,8 @@ from avalanche_ext.inspection.targets import Targets
 
 
 class ContinualMetrics(PluginMetric):
-    """Logs `ACC`, `BWT`, `FWT`, `FWT_vs_ONE` and `accuracy_matrix` each time `stream` is evaluated between tasks.
+    """Logs `ACC`, `BWT`, `FWT`, `FWT_vs_ONE`, `AIA` (average incremental accuracy), `Forgetting` and `accuracy_matrix`
+    each time `stream` is evaluated between tasks.
 
     Training and test experiences are paired by their position in their streams. FWT needs one evaluation before
     any training. An undefined figure is not logged.
@@ -58,6 +59,8 @@ class ContinualMetrics(PluginMetric):
             "BWT": scores.bwt(matrix),
             "FWT": scores.fwt(matrix, initial),
             "FWT_vs_ONE": scores.fwt_vs_one(matrix, [known.get(column) for column in columns]),
+            "AIA": scores.incremental_acc(matrix),
+            "Forgetting": scores.forgetting(matrix),
             "score_matrix" if self.score else "accuracy_matrix": matrix,
         }
 

@@ -1,4 +1,4 @@
-"""ACC, BWT and FWT of an accuracy matrix: row i holds every task's accuracy after training task i.
+"""ACC, BWT, FWT and their kin, from an accuracy matrix whose row i holds every task's accuracy after training task i.
 
 Each averages over tasks, not samples, and is None where it is undefined or a cell it needs was not measured.
 """
@@ -27,6 +27,21 @@ def fwt(matrix: Sequence[Row], initial: Row | None) -> float | None:
 def fwt_vs_one(matrix: Sequence[Row], separate: Row | None) -> float | None:
     """STIL's: accuracy just after a task is trained, less a separate network's, from the second task on."""
     return _mean_difference((matrix[task][task], separate[task]) for task in range(1, len(matrix)) if separate)
+
+
+def incremental_acc(matrix: Sequence[Row]) -> float | None:
+    """Rebuffi et al.'s average incremental accuracy: the mean of ACC after the first task, the second, and so on."""
+    return _mean_difference((acc(matrix[:tasks]), 0.0) for tasks in range(1, len(matrix) + 1))
+
+
+def forgetting(matrix: Sequence[Row]) -> float | None:
+    """Chaudhry et al.'s: how far each earlier task now lies under its best accuracy before the last task."""
+
+    def best(task: int) -> float | None:
+        measured = [value for row in matrix[task:-1] if (value := row[task]) is not None]
+        return max(measured) if len(measured) == len(matrix[task:-1]) else None
+
+    return _mean_difference((best(task), matrix[-1][task]) for task in range(len(matrix) - 1))
 
 
 def _mean_difference(pairs: Iterable[tuple[float | None, float | None]]) -> float | None:

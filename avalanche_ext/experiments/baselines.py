@@ -1,5 +1,6 @@
 """Avalanche's own strategies on the loop that our strategies use, with what keeps them from running fixed."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from avalanche_ext.core.devices import precise
+from avalanche_ext.datasets.experiences import by_task, classes
 from avalanche_ext.errors import DivergedError, InputError, require
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.hosts.loop import Loop
+from avalanche_ext.inspection.nests import logits_of
 
 GEM_RIDGE = 1e-3  # as in Avalanche
 
@@ -31,12 +34,21 @@ class EWC(Loop, training.EWC):
 
 
 class LwF(Loop, training.LwF):
-    def _after_training_exp(self, **kwargs: Any) -> None:
-        super()._after_training_exp(**kwargs)
-        if not isinstance(self.model, MultiTaskModule):
-            # With one head, Avalanche distils only the classes filed under task 0.
-            seen = next(p for p in self.plugins if isinstance(p, LwFPlugin)).lwf.prev_classes_by_task
-            seen[0] = set().union(*seen.values())
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        for index, plugin in enumerate(self.plugins):
+            if type(plugin) is LwFPlugin:
+                self.plugins[index] = AllClassesLwFPlugin(plugin.lwf.alpha, plugin.lwf.temperature)
+
+
+class AllClassesLwFPlugin(LwFPlugin):
+    """With one head, Avalanche distils only the classes filed under task 0. It also needs its older kind of dataset."""
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        self.lwf.expcount, self.lwf.prev_model = self.lwf.expcount + 1, copy.deepcopy(strategy.model)
+        has_heads = isinstance(strategy.model, MultiTaskModule)
+        for task, part in by_task(strategy.experience, expect_mixed=has_heads).items():
+            self.lwf.prev_classes_by_task[task if has_heads else 0] |= set(classes(part))
 
 
 class GEM(Loop, training.GEM):
@@ -116,6 +128,22 @@ class PackNet(Naive):
         require(0 < after < epochs, "epochs", epochs, f"over {after}, which PackNet trains for after pruning")
         kwargs["plugins"] = [PackNetPlugin(after, float(prune_proportion)), *kwargs["plugins"]]
         super().__init__(**kwargs)
+
+
+class LogitsOnly(nn.Module):
+    """Avalanche's strategies expect a tensor, and a Hugging Face model returns an object that holds one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return logits_of(self.model(x))
+
+
+def giving_logits(model: nn.Module) -> nn.Module:
+    is_hugging_face = any(hasattr(module, "main_input_name") for module in model.modules())
+    return LogitsOnly(model) if is_hugging_face and not isinstance(model, MultiTaskModule) else model
 
 
 def _packed(run: Run, model: nn.Module) -> nn.Module:

@@ -18,14 +18,16 @@ from torch import nn
 
 from avalanche_ext.core.seeding import generator, seed_globals
 from avalanche_ext.datasets.batches import read
-from avalanche_ext.datasets.experiences import classes, task_labels
+from avalanche_ext.datasets.experiences import classes, classes_of, task_labels
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import baselines, catalog
+from avalanche_ext.experiments.augmentation import Augmentation
 from avalanche_ext.experiments.schedules import schedule_plugins
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.models import MultiHead
 from avalanche_ext.models.layers import use_batch_statistics
+from avalanche_ext.models.pretrained import pretrained_classifier
 from avalanche_ext.streams import from_archive
 from avalanche_ext.streams.scenarios import with_stream_ids
 from avalanche_ext.streams.tasks import first, make_benchmark
@@ -96,7 +98,7 @@ def data_checksum(run: Run) -> str:
             dataset = experience.dataset.eval()
             digest.update(str(len(dataset)).encode())
             for batch in read(dataset, torch.linspace(0, len(dataset) - 1, 64).long(), 64):
-                digest.update(b"".join(column.contiguous().numpy().tobytes() for column in batch[:2]))
+                digest.update(b"".join(column.cpu().contiguous().numpy().tobytes() for column in batch[:2]))
     return digest.hexdigest()[:16]
 
 
@@ -111,6 +113,9 @@ def build_stream(run: Run) -> Stream:
     # The head is sized on the whole stream, so that tuning on the first tasks uses the same model.
     class_count = 1 + max(max(classes(experience)) for experience in (*train, *test))
     train = list(first(train, run.first_tasks or run.tasks))
+    if run.strategy == "der" and not hasattr(train[0].dataset, "targets"):  # Its buffer is balanced by them.
+        listed = (e.dataset.update_data_attribute("targets", classes_of(e.dataset).tolist()) for e in train)
+        train = _as_stream("train", list(map(_like, train, listed)))
     if run.split == "test":
         scored = test
     elif "valid" in benchmark.streams:
@@ -136,8 +141,11 @@ def _set_validation_aside(experiences: list[Any]) -> tuple[list[Any], list[Any]]
 def _shuffled(experiences: list[Any]) -> list[Any]:
     orders = [torch.randperm(len(e.dataset), generator=generator("scoring")).tolist() for e in experiences]
     parts = [_like(e, e.dataset.subset(order)) for e, order in zip(experiences, orders, strict=True)]
-    name = experiences[0].origin_stream.name
-    return list(CLScenario([EagerCLStream(name, parts)]).streams[name])
+    return _as_stream(experiences[0].origin_stream.name, parts)
+
+
+def _as_stream(name: str, experiences: list[Any]) -> list[Any]:
+    return list(CLScenario([EagerCLStream(name, experiences)]).streams[name])
 
 
 def all_at_once(experiences: list[Any]) -> Any:
@@ -161,21 +169,48 @@ def with_automatic_choices(run: Run, stream: Stream) -> Run:
 def build_model(run: Run, stream: Stream) -> nn.Module:
     assert run.model is not None
     seed_globals(torch.device(run.device), run.seed, "model")
-    offered = {"input_shape": stream.input_shape, "input_size": math.prod(stream.input_shape)}
-    offered |= dict.fromkeys(("classes", "num_classes"), stream.classes)
-    given = {} if run.width == 1 else {"width": run.width}
-    offered |= catalog.MODELS[run.model].fixed if run.model in catalog.MODELS else {}
-    model = _call(run.model, catalog.resolve("model", run.model, catalog.MODELS), offered, given)
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{run.model} returned a {type(model).__name__}. It must return a torch.nn.Module.")
+    is_pretrained = catalog.is_hub_model(run.model)
+    model = (
+        pretrained_classifier(run.model, stream.input_shape, stream.classes, run.image_size, run.lora_rank)
+        if is_pretrained
+        else _named_model(run.model, run.width, stream)
+    )
     if run.statistics == "batch":
         use_batch_statistics(model)
     if run.strategy in baselines.SPECIAL_MODELS:
         return baselines.SPECIAL_MODELS[run.strategy](run, model)
-    if run.model in catalog.MODELS and run.heads == "per-task":
+    if (is_pretrained or run.model in catalog.MODELS) and run.heads == "per-task":
         assert isinstance(model, nn.Sequential)
         return MultiHead(model[:-1], cast(nn.Linear, model[-1]).in_features, stream.classes)
+    is_baseline = catalog.STRATEGIES.get(run.strategy, catalog.Entry("")).path.startswith(baselines.__name__)
+    return baselines.giving_logits(model) if is_baseline else model
+
+
+def _named_model(name: str, width: float, stream: Stream) -> nn.Module:
+    offered = {"input_shape": stream.input_shape, "input_size": math.prod(stream.input_shape)}
+    offered |= dict.fromkeys(("classes", "num_classes"), stream.classes)
+    offered |= catalog.MODELS[name].fixed if name in catalog.MODELS else {}
+    model = _call(name, catalog.resolve("model", name, catalog.MODELS), offered, {} if width == 1 else {"width": width})
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} returned a {type(model).__name__}. It must return a torch.nn.Module.")
     return model
+
+
+def _optimizer(run: Run, model: nn.Module) -> torch.optim.Optimizer:
+    if run.optimizer == "sgd":
+        return torch.optim.SGD(model.parameters(), run.lr, run.momentum, weight_decay=run.weight_decay)
+    kind = torch.optim.AdamW if run.optimizer == "adamw" else torch.optim.Adam
+    return kind(model.parameters(), run.lr, weight_decay=run.weight_decay, fused=True)
+
+
+def _plugins(run: Run, stream: Stream) -> list[Any]:
+    if not run.crop_padding and not run.flip:
+        return schedule_plugins(run)
+    if len(stream.input_shape) != 3:
+        raise InputError(
+            f"crop_padding and flip need images, not inputs of shape {stream.input_shape}. Leave them out."
+        )
+    return [*schedule_plugins(run), Augmentation(run.crop_padding, run.flip)]
 
 
 def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
@@ -183,25 +218,20 @@ def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
     if (device.index or 0) >= torch.get_device_module(device).device_count():
         raise InputError(f"This machine has no device {run.device}. Use --device cpu.")
     model = build_model(run, stream).to(run.device)
-    optimizer: torch.optim.Optimizer
-    if run.optimizer == "adam":
-        optimizer = torch.optim.Adam(model.parameters(), run.lr, weight_decay=run.weight_decay, fused=True)
-    else:
-        optimizer = torch.optim.SGD(model.parameters(), run.lr, run.momentum, weight_decay=run.weight_decay)
     make = catalog.resolve("strategy", run.strategy, catalog.STRATEGIES)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")
         evaluator = EvaluationPlugin(metrics, collect_all=False)
-    fitting = EVAL_BATCH_VALUES // math.prod(stream.input_shape)
+    fitting = EVAL_BATCH_VALUES // (3 * run.image_size**2 if run.image_size else math.prod(stream.input_shape))
     arguments = {
         "model": model,
-        "optimizer": optimizer,
+        "optimizer": _optimizer(run, model),
         "criterion": nn.CrossEntropyLoss(),
         "train_mb_size": run.batch_size,
         "train_epochs": run.epochs,
         "eval_mb_size": run.batch_size if run.statistics == "batch" else max(run.batch_size, fitting),
         "device": run.device,
-        "plugins": schedule_plugins(run),
+        "plugins": _plugins(run, stream),
         "evaluator": evaluator,
     }
     if inspect.isclass(make) and issubclass(make, Loop):

@@ -21,7 +21,7 @@ _BASELINES = "avalanche_ext.experiments.baselines"
 _ROUTING = ("infer_task", "router_size")
 _COMMON = ("pretrained", "allow_revisit", *_ROUTING)
 _BASES = (*_COMMON, "energy", "energy_step", "basis_samples")
-_DETECTOR = ("kept_samples", "similarity_threshold", "top_k", "similarity_rule", "layer_wise")
+_DETECTOR = ("kept_samples", "similarity_threshold", "top_k", "similarity_rule", "layer_wise", "compared_tasks")
 _TRANSFER = ("similarity_loss", "transfer_head", "open_similar", "patience", "refresh_statistics")
 _MASKS = (*_COMMON, "density", "score_lr")
 _SHARING = (*_MASKS, "shared_fraction", "rho", "mixup_weight", "mixup_alpha", "ascent_every")
@@ -122,6 +122,11 @@ def default_options(strategy: str) -> dict[str, Any]:
 def title(strategy: str) -> str:
     is_known = strategy in STRATEGIES
     return _TITLES.get(strategy, strategy.upper()) if is_known else strategy.replace(":", ".").rpartition(".")[2]
+
+
+def is_hub_model(name: str) -> bool:
+    """Such as facebook/dinov2-small, or the path of a folder that holds such a model."""
+    return "/" in name
 
 
 def is_import_path(name: str) -> bool:

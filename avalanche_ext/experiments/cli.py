@@ -40,6 +40,11 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a result folder, or a result file")
     report.add_argument("--out", type=Path, default=Path("report"), help="where to write (default: report)")
     report.add_argument("--reference", help="the strategy that differences are taken from (default: one, or the first)")
+    figures = "acc, bwt, fwt, incremental_acc, forgetting, train_seconds, inference_bytes, seeds, difference"
+    report.add_argument("--columns", nargs="+", metavar="FIGURE", help=f"the tables' columns, such as {figures}")
+    report.add_argument(
+        "--rows", nargs="+", metavar="STRATEGY[:NAME]", help="the rows in order, such as ewc stil+:Ours"
+    )
     summary = "List the tasks in a saved file, with their classes and their bytes."
     inspect = commands.add_parser("inspect", help=summary, description=summary, allow_abbrev=False)
     inspect.add_argument("file", type=Path, metavar="FILE", help="a file that save() wrote")
@@ -88,7 +93,7 @@ def _run(argv: list[str]) -> int:
     if arguments.command == "report":
         from avalanche_ext.experiments.report import report
 
-        report(arguments.folders, arguments.out, arguments.reference)
+        report(arguments.folders, arguments.out, arguments.reference, arguments.columns, arguments.rows)
         return 0
     job = read_job(arguments)
     from avalanche_ext.experiments.compare import compare

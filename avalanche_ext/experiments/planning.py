@@ -107,6 +107,8 @@ def _run(job: Job, protocol: str, label: str, strategy: str, chosen: dict[str, A
         values |= {"heads": "one"} | ({"infer_task": True} if _infers_tasks(strategy) else {})
     if strategy == "der":  # Avalanche's calls the model without a task.
         values["heads"] = "one"
+    if catalog.is_hub_model(str(chosen.get("model"))):
+        values.pop("width", None)  # The protocol's width belongs to the protocol's model.
     values |= chosen
     fixed = catalog.STRATEGIES[strategy].fixed if strategy in catalog.STRATEGIES else {}
     options = {**fixed, **{key: value for key, value in values.items() if key not in Training.model_fields}}

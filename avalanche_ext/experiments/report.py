@@ -10,21 +10,36 @@ from avalanche_ext.experiments.outputs import adopt, write_own_text
 from avalanche_ext.experiments.results import read_results, with_fwt_vs_one
 
 
-def report(sources: Sequence[Path], out: Path, reference: str | None) -> None:
+def report(
+    sources: Sequence[Path],
+    out: Path,
+    reference: str | None,
+    columns: Sequence[str] | None = None,
+    rows: Sequence[str] | None = None,
+) -> None:
+    """Each of `rows` is a strategy as `compare` was given it, and may go on with `:` and the row's name."""
+    for column in columns or ():
+        if column not in (known := [*tables.COLUMNS, *tables.OTHER_COLUMNS]):
+            raise unknown("column", column, known)
     records = with_fwt_vs_one([record for source in sources for record in read_results(source)])
-    groups = tables.group_runs(records)
+    chosen = dict(_strategy_and_name(row, {record["strategy"] for record in records}) for row in rows or ())
+    if chosen:
+        records = [record for strategy in chosen for record in records if record["strategy"] == strategy]
+    groups, renamed = tables.group_runs(records), {strategy: name for strategy, name in chosen.items() if name}
     names = [group.strategy for group in groups]
     if not names:
         raise InputError("These files hold no run that has ended. Give a folder that `compare` wrote.")
     reference = reference or ("one" if "one" in names else names[0])
     if reference not in names:
         raise unknown("reference", reference, set(names))
-    table = tables.rows(groups, reference)
+    table = tables.rows(groups, reference, columns, renamed)
+    titles = {group.strategy: tables.title(group) for group in groups} | renamed
+    for_paper = tables.rows(groups, reference, columns or tables.paper_columns(groups), titles)
     try:
         if (out / "table.tex").is_file() and (out / "table.tex").read_bytes().startswith(tables.LATEX_NOTE.encode()):
             adopt(out, ["table.md", "table.tex", "table.csv", *(f"*{name}.p??" for name in figures.FIGURES)])
         write_own_text(out / "table.md", tables.markdown(table))
-        write_own_text(out / "table.tex", tables.latex(table))
+        write_own_text(out / "table.tex", tables.latex(for_paper))
         write_own_text(out / "table.csv", tables.as_csv(groups, reference))
         benchmarks = list(dict.fromkeys(map(tables.stream_name, records)))
         for number, benchmark in enumerate(benchmarks, 1):
@@ -33,3 +48,11 @@ def report(sources: Sequence[Path], out: Path, reference: str | None) -> None:
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
     print(tables.markdown(table) + f"\nTables and figures are in {out}.")
+
+
+def _strategy_and_name(row: str, strategies: set[str]) -> tuple[str, str]:
+    """An import path may hold a colon too, so the longest strategy that fits wins."""
+    for strategy in sorted(strategies, key=len, reverse=True):
+        if row == strategy or row.startswith(f"{strategy}:"):
+            return strategy, row[len(strategy) + 1 :].strip()
+    raise unknown("row", row.partition(":")[0], strategies)

@@ -45,7 +45,13 @@ def write_unfinished(path: Path, record: Record) -> None:
 def new_record(run: Run, initial: scores.Row, matrix: Sequence[scores.Row], seconds: float, measures: Record) -> Record:
     figures = {"acc": scores.acc(matrix), "bwt": scores.bwt(matrix), "fwt": scores.fwt(matrix, initial)}
     measured = {"accuracy_matrix": matrix, "initial_accuracy": initial, "train_seconds": round(seconds, 3)}
-    return {**_blank(run), **figures, **measured, **measures}
+    return _with_matrix_figures({**_blank(run), **figures, **measured, **measures})
+
+
+def _with_matrix_figures(record: Record) -> Record:
+    """Older files lack these two, which follow from the matrix alone."""
+    matrix = record["accuracy_matrix"] if is_finished(record) else []
+    return record | {"incremental_acc": scores.incremental_acc(matrix), "forgetting": scores.forgetting(matrix)}
 
 
 def is_finished(record: Record) -> bool:
@@ -124,7 +130,7 @@ def read_results(path: Path) -> list[Record]:
             raise InputError(f"{path} has the newer format {content['format']}. Upgrade avalanche-ext.")
         for record in content["runs"]:
             _check(record)
-        return [record for record in content["runs"] if record.get("status") != "unfinished"]
+        return [_with_matrix_figures(record) for record in content["runs"] if record.get("status") != "unfinished"]
     except InputError:
         raise
     except OSError as error:

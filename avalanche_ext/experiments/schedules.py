@@ -18,7 +18,7 @@ from avalanche_ext.inspection.tensors import NamedTensors
 def schedule_plugins(run: Run) -> list[SupervisedPlugin]:
     if run.schedule == "plateau":
         return [PlateauSchedule(run)]
-    return [CosineSchedule(run.lr)] if run.schedule == "cosine" else []
+    return [] if run.schedule == "constant" and not run.warm_up else [FixedSchedule(run)]
 
 
 def _set_rate(strategy: Any, rate: float) -> None:
@@ -26,19 +26,29 @@ def _set_rate(strategy: Any, rate: float) -> None:
         group["lr"] = rate
 
 
-class CosineSchedule(SupervisedPlugin):
-    """Lowers the learning rate from `lr` to 0 over each task, step by step."""
+def rate_share(run: Run, step: int, steps: int) -> float:
+    """The learning rate of a task's `step`, as a share of the highest. It rises linearly during the warm-up."""
+    warming = round(run.warm_up * steps)
+    if step < warming:
+        return (step + 1) / warming
+    if run.schedule == "cosine":
+        return (1 + math.cos(math.pi * ((step - warming) / max(1, steps - warming)))) / 2
+    return run.step_factor ** sum(step >= share * steps for share in run.milestones) if run.schedule == "step" else 1
 
-    def __init__(self, lr: float) -> None:
+
+class FixedSchedule(SupervisedPlugin):
+    """Sets the learning rate at each step, by how far the task has come."""
+
+    def __init__(self, run: Run) -> None:
         super().__init__()
-        self.lr = lr
+        self.run = run
 
     def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
-        done = strategy.clock.train_exp_iterations / (len(strategy.dataloader) * strategy.train_epochs)
-        _set_rate(strategy, self.lr * ((1 + math.cos(math.pi * done)) / 2))
+        steps = len(strategy.dataloader) * strategy.train_epochs
+        _set_rate(strategy, self.run.lr * rate_share(self.run, strategy.clock.train_exp_iterations, steps))
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        _set_rate(strategy, self.lr)
+        _set_rate(strategy, self.run.lr)
 
 
 class PlateauSchedule(SupervisedPlugin):

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from avalanche_ext.errors import InputError, unknown
 from avalanche_ext.experiments import catalog
@@ -22,8 +22,10 @@ def _not_a_flag(value: Any) -> Any:
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
 Seed = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
-MAX_TASKS = 1000
+MAX_TASKS, MAX_IMAGE_SIZE, MAX_LORA_RANK = 1000, 2048, 1024
 VERSION = version("avalanche-ext")
+_LATER_SETTINGS = ["statistics", "scenario", "warm_up", "milestones", "step_factor", "crop_padding", "flip"]
+_LATER_SETTINGS += ["lora_rank", "image_size"]
 
 
 class Settings(BaseModel):
@@ -51,21 +53,47 @@ class Training(Settings):
     heads: Literal["per-task", "one"] = "per-task"
     epochs: Count | None = None
     batch_size: Count = 64
-    optimizer: Literal["sgd", "adam"] = "adam"
+    optimizer: Literal["sgd", "adam", "adamw"] = "adam"
     lr: Amount = 1e-3
     momentum: Amount = 0
     weight_decay: Amount = 0
-    schedule: Literal["cosine", "constant", "plateau"] = "cosine"
+    schedule: Literal["cosine", "constant", "step", "plateau"] = "cosine"
+    warm_up: Annotated[Amount, Field(lt=1)] = 0
+    milestones: list[Annotated[Amount, Field(gt=0, lt=1)]] = [0.5, 0.75]
+    step_factor: Annotated[Amount, Field(gt=0, le=1)] = 0.1
     plateau_epochs: Count = 6
     plateau_factor: Annotated[Amount, Field(gt=1)] = 2
     min_lr: Amount = 1e-5
     held_out: Annotated[Amount, Field(gt=0, le=0.5)] = 0.05
     statistics: Literal["running", "batch"] = "running"
+    crop_padding: Annotated[Seed, Field(le=MAX_IMAGE_SIZE)] = 0
+    flip: bool = False
+    lora_rank: Annotated[Seed, Field(le=MAX_LORA_RANK)] = 8
+    image_size: Annotated[Count, Field(le=MAX_IMAGE_SIZE)] | None = None
 
     @field_validator("model")
     @classmethod
     def _known_model(cls, name: str | None) -> str | None:
-        return name and _known("model", name, catalog.MODELS)
+        return name if not name or catalog.is_hub_model(name) else _known("model", name, catalog.MODELS)
+
+    @field_validator("milestones", mode="before")
+    @classmethod
+    def _one_or_many_milestones(cls, value: Any) -> Any:
+        return [value] if isinstance(value, int | float) else value
+
+    @model_validator(mode="after")
+    def _every_setting_has_an_effect(self) -> Self:
+        is_pretrained = catalog.is_hub_model(self.model or "")
+        needs = {
+            "warm_up": (self.schedule != "plateau", "a schedule other than plateau"),
+            "width": (not is_pretrained, "a model that is not pretrained"),
+            **dict.fromkeys(("milestones", "step_factor"), (self.schedule == "step", "schedule=step")),
+            **dict.fromkeys(("lora_rank", "image_size"), (is_pretrained, "a model from the Hub")),
+        }
+        for key, (is_met, what) in needs.items():
+            if not is_met and getattr(self, key) != Training.model_fields[key].default:
+                raise InputError(f"{key} needs {what}. Choose that, or leave {key} out.")
+        return self
 
 
 class Shared(Settings):
@@ -79,7 +107,7 @@ class Shared(Settings):
     )
     protocol: str = Field("quick", description=", ".join(catalog.PROTOCOLS))
     split: Literal["test", "validation"] = Field("test", description="test, or validation while you choose settings")
-    device: str = Field("cpu", description="cpu, cuda, cuda:N or mps")
+    device: str = Field("cpu", description="cpu, cuda, cuda:N, mps, or auto for a GPU if there is one")
     precision: Literal["float32", "bfloat16", "float16"] = Field(
         "float32", description="or bfloat16 or float16, by autocast"
     )
@@ -93,8 +121,8 @@ class Shared(Settings):
     @field_validator("device")
     @classmethod
     def _known_device(cls, name: str) -> str:
-        if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
-            raise unknown("device", name, ["cpu", "cuda", "cuda:0", "mps"])
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+            raise unknown("device", name, ["auto", "cpu", "cuda", "cuda:0", "mps"])
         return name
 
 
@@ -105,7 +133,9 @@ class Job(Shared):
         description=f"{', '.join(catalog.STRATEGIES)}, or an import path; osn@rho=0,lr=0.01 is a variant",
     )
     seeds: list[Seed] = Field([0], min_length=1, description="one run per strategy and seed")
-    model: str | None = Field(None, description=f"{', '.join(catalog.MODELS)}, or an import path")
+    model: str | None = Field(
+        None, description=f"{', '.join(catalog.MODELS)}, owner/name on the Hub, or an import path"
+    )
     epochs: Count | None = Field(None, description="epochs per task, in place of the protocol's")
     set: dict[str, Any] = Field({}, description="other settings or strategy arguments, such as lr=0.01 density=0.3")
     sweep: dict[str, list[Any]] = Field({}, description="run every combination, such as density=0.1,0.3,0.5")
@@ -145,7 +175,7 @@ class Run(Shared, Training):
         """The checksum stands for the data, wherever it lies."""
         unused = set() if self.schedule == "plateau" else {"plateau_epochs", "plateau_factor", "min_lr", "held_out"}
         # Left out, so that a run still compares with results from before these settings existed.
-        unused |= {key for key in ("statistics", "scenario") if getattr(self, key) == Run.model_fields[key].default}
+        unused |= {key for key in _LATER_SETTINGS if getattr(self, key) == Run.model_fields[key].default}
         return self.model_dump(exclude={"data", *unused})
 
     @property

@@ -5,11 +5,12 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
 from avalanche_ext.errors import InputError, printable
+from avalanche_ext.experiments import catalog
 from avalanche_ext.experiments.planning import is_tuned
 from avalanche_ext.experiments.results import FIGURES, SAME_DATA, Record, is_finished
 
@@ -19,6 +20,8 @@ COLUMNS = {
     "bwt": ("BWT", 100, 2),
     "fwt": ("FWT", 100, 2),
     "fwt_vs_one": ("FWT vs ONE", 100, 2),
+    "incremental_acc": ("AIA %", 100, 2),
+    "forgetting": ("Forgetting", 100, 2),
     "train_seconds": ("Seconds", 1, 1),
     "inference_bytes": ("Inference kB", 1e-3, 0),
     "training_bytes": ("Training kB", 1e-3, 0),
@@ -26,6 +29,7 @@ COLUMNS = {
     "acc_with_labels": ("ACC % with labels", 100, 2),
     "router_acc": ("ACC % of router alone", 100, 2),
 }
+OTHER_COLUMNS = ("seeds", "optimizer", "difference")
 FWT_NOTE = "With a head per task, FWT is near 0 for every method: an unlearnt task's head is untrained."
 UNDEFINED = "n/a"
 
@@ -90,7 +94,7 @@ def paired_difference(group: Group, reference: Group) -> tuple[float, float | No
     return fmean(differences), t.ppf(0.975, count - 1) * stdev(differences) / math.sqrt(count) if count > 1 else None
 
 
-def differences(groups: Sequence[Group], reference: str) -> list[tuple[float, float | None] | None]:
+def differences(groups: Sequence[Group], reference: str | None) -> list[tuple[float, float | None] | None]:
     by_protocol = {(g.benchmark, g.protocol): g for g in groups if g.strategy == reference}
     pairs = ((group, by_protocol.get((group.benchmark, group.protocol))) for group in groups)
     return [None if other is None else paired_difference(group, other) for group, other in pairs]
@@ -104,29 +108,53 @@ def mean_and_deviation(values: Sequence[float], scale: float, decimals: int) -> 
     return shown if spread is None or (decimals == 0 and spread < 0.5) else f"{shown} ± {spread:.{decimals}f}"
 
 
-def rows(groups: Sequence[Group], reference: str | None = None, keys: Sequence[str] | None = None) -> list[list[str]]:
+def rows(
+    groups: Sequence[Group],
+    reference: str | None = None,
+    keys: Sequence[str] | None = None,
+    names: Mapping[str, str] | None = None,
+) -> list[list[str]]:
     """The heading and one row per group. Benchmark and protocol get a column where they differ."""
-    keys = [*_figures(groups), "optimizer"] if keys is None else keys
+    keys = ["seeds", *_figures(groups), "optimizer", "difference"] if keys is None else keys
+    keys = [key for key in keys if key != "difference" or reference is not None]
     varying = [name for name in ("benchmark", "protocol") if len({getattr(group, name) for group in groups}) > 1]
-    table = [
-        ["Strategy", *map(str.capitalize, varying), "Seeds", *(COLUMNS.get(key, ["Optimizer"])[0] for key in keys)]
-    ]
-    for group in groups:
+    headings = {key: heading for key, (heading, *_) in COLUMNS.items()}
+    headings |= {"seeds": "Seeds", "optimizer": "Optimizer", "difference": f"ACC less {reference} (95% interval)"}
+    table = [["Strategy", *map(str.capitalize, varying), *(headings[key] for key in keys)]]
+    for group, difference in zip(groups, differences(groups, reference), strict=True):
         failed = len(group.runs) - len(group.finished)
-        seeds = f"{len(group.finished)}" + (f" ({failed} failed)" if failed else "")
-        figures = [
-            mean_and_deviation(group.values(k), *COLUMNS[k][1:]) if k in COLUMNS else _setup(group) for k in keys
-        ]
-        table.append([group.strategy, *(getattr(group, name) for name in varying), seeds, *figures])
-    if reference is not None:
-        table[0].append(f"ACC less {reference} (95% interval)")
-        for row, difference in zip(table[1:], differences(groups, reference), strict=True):
-            mean, half = difference or (None, None)
-            interval = (
-                "" if mean is None or half is None else f" ({100 * (mean - half):+.2f} to {100 * (mean + half):+.2f})"
-            )
-            row.append(UNDEFINED if mean is None else f"{100 * mean:+z.2f}{interval}")
+        cells = {key: mean_and_deviation(group.values(key), *COLUMNS[key][1:]) for key in keys if key in COLUMNS}
+        cells["seeds"] = f"{len(group.finished)}" + (f" ({failed} failed)" if failed else "")
+        cells |= {"optimizer": _setup(group), "difference": _with_interval(*difference) if difference else UNDEFINED}
+        name = (names or {}).get(group.strategy, group.strategy)
+        table.append([name, *(getattr(group, part) for part in varying), *(cells[key] for key in keys)])
     return table
+
+
+def _with_interval(mean: float, half: float | None) -> str:
+    interval = "" if half is None else f" ({100 * (mean - half):+.2f} to {100 * (mean + half):+.2f})"
+    return f"{100 * mean:+z.2f}{interval}"
+
+
+def paper_columns(groups: Sequence[Group]) -> list[str]:
+    """As many as fit one column of a two-column paper: the field's usual figures, with or without task labels."""
+    has_labels = all("scenario" not in run["settings"] for group in groups for run in group.runs.values())
+    return ["acc", "bwt", "inference_bytes"] if has_labels else ["acc", "incremental_acc", "forgetting"]
+
+
+def title(group: Group) -> str:
+    """The row's name in a paper, such as "OSN (rho=0)"."""
+    strategy, _, variant = group.strategy.partition("@")
+    run = next(iter(group.runs.values()))
+    notes = [*filter(None, variant.split(",")), *["with our router"] * _borrows_router(run)]
+    name = catalog.title(strategy) if strategy in catalog.STRATEGIES or catalog.is_import_path(strategy) else strategy
+    return f"{name} ({', '.join(notes)})" if notes else name
+
+
+def _borrows_router(run: Record) -> bool:
+    """A published method has no way to find a task, so its figure without labels is partly ours."""
+    settings = run["settings"]
+    return bool(settings.get("options", {}).get("infer_task")) and settings.get("strategy") not in ("stil+", "osn+")
 
 
 def _figures(groups: Sequence[Group]) -> list[str]:
@@ -139,7 +167,8 @@ def _setup(group: Group) -> str:
     settings = run["settings"]
     if "optimizer" not in settings:
         return UNDEFINED
-    marks = ["one head"] * (settings.get("heads") == "one") + ["untuned"] * (not is_tuned(run))
+    marks = ["one head"] * (settings.get("heads") == "one") + ["our router"] * _borrows_router(run)
+    marks += ["untuned"] * (not is_tuned(run))
     return ", ".join([f"{settings['optimizer']} {settings.get('lr')}", *marks])
 
 
@@ -165,6 +194,7 @@ def markdown(table: Sequence[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *body])
 
 
+LONGEST_UNBROKEN_NAME = 14
 LATEX_NOTE = r"% Needs \usepackage{booktabs}"
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -184,9 +214,10 @@ def latex(table: Sequence[Sequence[str]]) -> str:
         return re.sub(r"(?<![^ (])-(?=\d)", "$-$", cell.translate(str.maketrans(_LATEX)))
 
     head, *body = (" & ".join(row) + r" \\" for row in _escaped(table, escape))
-    begin = rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}"
-    lines = [LATEX_NOTE, begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}", ""])
+    names = r"p{6em}" if max(len(row[0]) for row in table) > LONGEST_UNBROKEN_NAME else "l"
+    begin = rf"\begin{{tabular}}{{@{{}}{names}{'r' * (len(table[0]) - 1)}@{{}}}}"
+    lines = [LATEX_NOTE, r"{\footnotesize\setlength{\tabcolsep}{4pt}%", begin, r"\toprule", head, r"\midrule", *body]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", ""])
 
 
 def as_csv(groups: Sequence[Group], reference: str) -> str:

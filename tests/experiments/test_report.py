@@ -27,13 +27,19 @@ def run(strategy, seed, acc, **settings):
 
 @pytest.fixture
 def report(tmp_path):
-    def make(*files):
+    def make(*files, flags=()):
         for index, runs in enumerate(files):
             (tmp_path / f"{index}.json").write_text(
                 runs if isinstance(runs, str) else json.dumps({"format": 1, "runs": runs})
             )
         return main(
-            ["report", *(str(tmp_path / f"{index}.json") for index in range(len(files))), "--out", str(tmp_path)]
+            [
+                "report",
+                *(str(tmp_path / f"{index}.json") for index in range(len(files))),
+                "--out",
+                str(tmp_path),
+                *flags,
+            ]
         )
 
     return make
@@ -44,7 +50,7 @@ def test_means_deviations_and_paired_intervals_by_hand(report, tmp_path):
     ours = [run("ours", seed, acc) for seed, acc in enumerate((0.51, 0.62, 0.73))]
     assert report(ones + ours[:1], ours) == 0
     # Differences of 1, 2 and 3 points: 2 ± 4.303 / √3.
-    figures = "62.00 ± 11.00 | 0.00 ± 0.00 | n/a | 2.00 ± 1.00 | 2.0 ± 0.0 | 1 | 2"
+    figures = "62.00 ± 11.00 | 0.00 ± 0.00 | n/a | 2.00 ± 1.00 | 62.00 ± 11.00 | 0.00 ± 0.00 | 2.0 ± 0.0 | 1 | 2"
     assert f"| ours | 3 | {figures} | n/a | +2.00 (-0.48 to +4.48) |" in (tmp_path / "table.md").read_text()
     row = list(csv.DictReader((tmp_path / "table.csv").read_text().splitlines()))[1]
     assert (float(row["acc_mean"]), row["fwt_mean"]) == (pytest.approx(0.62), "")
@@ -59,6 +65,25 @@ def test_names_stay_text_in_every_format(report, tmp_path):
     escaped = r"=a\textbar{}b\_c \& 5\% \$x\textasciicircum{}2\$ "
     escaped += r"\textless{}i\textgreater{}\textbackslash{}input\{y\} {[}z]{*} &"
     assert escaped in (tmp_path / "table.tex").read_text()
+
+
+def test_columns_and_rows_are_chosen_and_named(report, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(figures, "FIGURES", {})
+    runs = [run("one", 0, 0.5), run("my.code:Method", 0, 0.6), run("ewc", 0, 0.4)]
+    assert report(runs, flags=["--columns", "forgetting", "acc", "--rows", "my.code:Method:Ours: new", "one"]) == 0
+    rows = ["| Ours: new | 0.00 | 60.00 |", "| one | 0.00 | 50.00 |"]
+    assert (tmp_path / "table.md").read_text().splitlines()[2:] == rows
+    assert "Ours: new & 0.00 & 60.00 \\\\\nONE & 0.00 & 50.00" in (tmp_path / "table.tex").read_text()
+    assert report(runs, flags=["--columns", "accuracy"]) == report(runs, flags=["--rows", "lwf"]) == 2
+    assert "accuracy" in (errors := capsys.readouterr().err) and "lwf" in errors
+
+
+def test_a_row_says_when_our_router_chose_its_tasks(report, tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "FIGURES", {})
+    runs = [run(name, 0, 0.5, scenario="class", options={"infer_task": True}) for name in ("osn", "stil+")]
+    report([each | {"settings": each["settings"] | {"strategy": each["strategy"]}} for each in runs])
+    table = (tmp_path / "table.tex").read_text()
+    assert "OSN (with our router) &" in table and "STILPlus &" in table and "AIA" in table
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="no LaTeX")

@@ -53,6 +53,20 @@ def test_a_login_node_needs_no_gpu(compare, fake, capsys):  # noqa: F811
 
 
 @pytest.mark.parametrize(
+    ("flags", "asked"),
+    [
+        ("--device cuda --slurm partition=gpu", ["--gres=gpu:1"]),
+        ("--device cuda --slurm gpus-per-node=2", ["--gpus-per-node=2"]),
+        ("--device auto --slurm partition=gpu", []),
+    ],
+)
+def test_a_job_on_cuda_asks_for_one_gpu_unless_told_how_many(compare, fake, flags, asked):  # noqa: F811
+    (fake / "sbatch").write_text('#!/bin/bash\ncp "$1" "$FAKE/script"; exit 1')
+    compare(f"--strategies one {flags}")
+    assert [word for word in (fake / "script").read_text().split() if word.startswith(("--gres", "--gpus"))] == asked
+
+
+@pytest.mark.parametrize(
     ("time", "minutes"), [("90", 90), ("10:30", 11), ("2:00:00", 120), ("1-2", 1560), ("1-0:05", 1445), ("0-1:0:1", 61)]
 )
 def test_sbatchs_times(time, minutes):

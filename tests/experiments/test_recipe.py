@@ -1,0 +1,130 @@
+"""The usual recipe as settings: a model from the Hub, AdamW, schedules, and crops and flips."""
+
+import pytest
+import timm
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.utils.data import TensorDataset
+
+from avalanche_ext.errors import InputError
+from avalanche_ext.experiments.augmentation import randomly_cropped, randomly_flipped
+from avalanche_ext.experiments.planning import plan_runs
+from avalanche_ext.experiments.schedules import rate_share
+from avalanche_ext.experiments.settings import Job
+from avalanche_ext.models.pretrained import pretrained_classifier
+from avalanche_ext.streams import from_datasets
+from tests.helpers import blobs, matrices
+from tests.helpers.data_files import write_images
+
+SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+CONFIGS = {
+    "vit": transformers.ViTConfig(image_size=16, patch_size=4, **SIZES),
+    "dinov2": transformers.Dinov2Config(image_size=16, patch_size=4, **SIZES),
+    "resnet": transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1]),
+}
+BASELINES = "naive joint ewc lwf gem agem replay@mem_size=8 der@mem_size=8 si mas"
+
+
+def saved(kind, folder):
+    transformers.AutoModel.from_config(CONFIGS[kind]).save_pretrained(folder / kind)
+    return str(folder / kind)
+
+
+def adapted_vit(classes):
+    config = transformers.ViTConfig(image_size=8, patch_size=4, num_labels=classes, **SIZES)
+    adapter = LoraConfig(r=2, target_modules="all-linear", modules_to_save=["classifier"])
+    return get_peft_model(transformers.ViTForImageClassification(config), adapter)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    write_images(tmp_path / "photos", list("abcd"))
+    return f"--benchmark folder --data {tmp_path / 'photos'} --benchmark-args image_size=8"
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_only_the_adapter_and_the_head_of_a_pretrained_model_change(kind, tmp_path):
+    model = pretrained_classifier(saved(kind, tmp_path), (1, 8, 8), 5, image_size=12, lora_rank=2)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    model(torch.randn(4, 1, 8, 8)).square().sum().backward()
+    optimizer.step()
+    changed = [name for name, value in model.state_dict().items() if not torch.equal(value, before[name])]
+    assert {"lora_B" if "lora_B" in name else name for name in changed} == {"lora_B", "1.weight", "1.bias"}
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_resnet"])
+def test_a_timm_model_is_built_for_the_images_size(name, monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))
+    assert pretrained_classifier(f"timm/{name}", (3, 8, 8), 5, image_size=32)(torch.randn(2, 3, 8, 8)).shape == (2, 5)
+
+
+def test_a_model_that_cannot_serve_is_refused(tmp_path):
+    transformers.BertModel(transformers.BertConfig(vocab_size=9, **SIZES)).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="no image model"):
+        pretrained_classifier(str(tmp_path), (3, 8, 8), 5)
+    with pytest.raises(InputError, match="Cannot load the model .*Check its name"):
+        pretrained_classifier(str(tmp_path / "missing"), (3, 8, 8), 5)
+
+
+@pytest.mark.parametrize("scenario", ["task", "class"])
+def test_every_strategy_runs_on_a_hub_model_with_the_usual_recipe(scenario, compare, photos, tmp_path):
+    recipe = "--set optimizer=adamw weight_decay=0.1 warm_up=0.3 crop_padding=1 flip=true image_size=12 batch_size=4"
+    strategies = f"stil osn stil+ {BASELINES}" + " --set router_size=20" * (scenario == "class")
+    status, runs = compare(
+        f"{photos} --model {saved('dinov2', tmp_path)} --scenario {scenario} {recipe} --strategies {strategies}"
+    )
+    assert status == 0, [run.get("error") for run in runs]
+
+
+def test_every_baseline_runs_on_a_users_peft_model(compare, photos):
+    status, runs = compare(f"{photos} --model {__name__}.adapted_vit --scenario class --strategies {BASELINES}")
+    assert status == 0, [run.get("error") for run in runs]
+
+
+def test_augmentation_changes_a_run_and_repeats_exactly(compare):
+    plain, first, second = (
+        matrices(compare(f"--strategies naive {flags}", out=str(index))[1])
+        for index, flags in enumerate(["", "--set crop_padding=1", "--set crop_padding=1"])
+    )
+    assert first == second != plain
+
+
+def test_each_image_gets_a_crop_and_a_flip_of_its_own():
+    images = torch.arange(1.0, 19).reshape(2, 3, 3).expand(200, 2, 3, 3)
+    padded = torch.nn.functional.pad(images[0], [1] * 4)
+    possible = {str(padded[:, top : top + 3, left : left + 3]) for top in range(3) for left in range(3)}
+    assert set(map(str, randomly_cropped(images, 1))) == possible
+    assert set(map(str, randomly_flipped(images))) == {str(images[0]), str(images[0].flip(2))}
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ({"schedule": "step"}, [1, 1, 0.1, 0.01]),
+        ({"schedule": "step", "milestones": 0.25, "step_factor": 0.5}, [1, 0.5, 0.5, 0.5]),
+        ({"schedule": "constant", "warm_up": 0.5}, [0.5, 1, 1, 1]),
+        ({"schedule": "cosine", "warm_up": 0.5}, [0.5, 1, 1, 0.5]),
+    ],
+)
+def test_schedules_by_hand(settings, shares):
+    (run,) = plan_runs(Job(strategies=["naive"], set=settings))
+    assert [rate_share(run, step, 4) for step in range(4)] == pytest.approx(shares)
+
+
+@pytest.mark.parametrize("settings", [{"lora_rank": 4}, {"milestones": [0.2]}, {"schedule": "plateau", "warm_up": 0.1}])
+def test_a_setting_that_would_have_no_effect_is_refused(settings):
+    with pytest.raises(InputError, match=f"{list(settings)[-1]} needs"):
+        plan_runs(Job(strategies=["naive"], set=settings))
+
+
+def plain_datasets():
+    parts = [TensorDataset(*blobs(task)) for task in range(2)]
+    return from_datasets(parts, parts)
+
+
+def test_every_baseline_runs_on_plain_datasets(compare):
+    status, runs = compare(f"--benchmark {__name__}.plain_datasets --strategies {BASELINES}")
+    assert status == 0, [run.get("error") for run in runs]
