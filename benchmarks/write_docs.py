@@ -1,7 +1,8 @@
 """Fill the docs' tables and draw their pictures from the committed result files.
 
-A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, or a key
-of DERIVED. With `<!-- short: NAME -->`, it has fewer columns and no command.
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, a key of
+DERIVED, or several folders joined by `+`. For folders, `| COLUMNS` may follow, and then `| STRATEGIES`, each with
+spaces between them. With `<!-- short: NAME -->`, the table has fewer columns and no command.
 """
 
 import inspect
@@ -15,16 +16,18 @@ from statistics import fmean
 import avalanche_ext
 from avalanche_ext.experiments import figures, tables
 from avalanche_ext.experiments.config_files import read_config
-from avalanche_ext.experiments.results import read_results
+from avalanche_ext.experiments.results import Record, read_results
 from avalanche_ext.files import write_text
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-BLOCK = re.compile(r"(<!-- (table|short): (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
-SHORT = ("acc", "bwt", "train_seconds", "inference_bytes")
+BLOCK = re.compile(r"(<!-- (table|short): ([^\n]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+SHORT = ["seeds", "acc", "bwt", "train_seconds", "inference_bytes"]
+WITH_LABELS = [*SHORT, "training_bytes", "difference"]
+WITHOUT_LABELS = ["seeds", "acc", "router_acc", "acc_with_labels", "train_seconds", "inference_bytes", "training_bytes"]
 REPRODUCES_WITHIN = 0.5
-UNRECORDED = "61b0f07 or earlier"  # Older result files name no commit.
 PICTURES = {"pmnist": "accuracy_over_tasks", "femnist10": "accuracy_against_cost", "mixed": "similar_tasks"}
+IN_FOLDERS: dict[str, str] = {}
 IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "gem")}  # More would hide each other.
 # Flags that give a result's command back the settings it ran with, where its protocol has changed since.
 REPEAT_WITH = {
@@ -36,46 +39,45 @@ def pages() -> list[Path]:
     return [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def groups_of(name: str) -> list[tables.Group]:
-    return tables.group_runs(read_results(RESULTS / name))
+def runs_of(names: str) -> list[Record]:
+    return [run for name in names.split("+") for run in read_results(RESULTS / name)]
+
+
+def groups_of(names: str) -> list[tables.Group]:
+    return tables.group_runs(runs_of(names))
 
 
 def provenance(command: str, seeds: list[int], hardware: str) -> str:
-    return f"\n`{command}`\n\nSeeds {', '.join(map(str, seeds))}. {hardware}.\n"
+    return f"\n`{command}`\n\n{'Seeds' if len(seeds) > 1 else 'Seed'} {', '.join(map(str, seeds))}. {hardware}.\n"
 
 
-def commits(groups: list[tables.Group]) -> str:
-    by_commit: dict[str, dict[str, None]] = {}
-    for group in groups:
-        for run in group.runs.values():
-            for commit in (run.get("commit") or UNRECORDED).split("; "):  # A resumed run may name several.
-                by_commit.setdefault(commit, {})[f"`{group.strategy}`"] = None
-    if len(by_commit) == 1:
-        return f"Commit {next(iter(by_commit))}"
-    return ". ".join(f"Commit {commit}: {', '.join(names)}" for commit, names in by_commit.items())
-
-
-def comparison(name: str, short: bool) -> str:
-    groups = groups_of(name)
-    if short:
-        return tables.markdown(tables.rows(groups, keys=SHORT))
+def source_of(name: str) -> str:
     content = json.loads((RESULTS / name / "results.json").read_text())
-    paired = len(content["config"]["seeds"]) > 1 and any(group.strategy == "one" for group in groups)
-    keys = [key for key in tables.COLUMNS if any(group.values(key) for group in groups)] + ["optimizer"]
-    table = tables.markdown(tables.rows(groups, "one" if paired else None, keys))
     machines = dict.fromkeys(machine for run in content["runs"] for machine in run["hardware"].split("; "))
-    source = f"{'; '.join(machines)}. {commits(groups)}"
-    if name in REPEAT_WITH:
-        source += f". For the same settings today, add `{REPEAT_WITH[name]}`"
-    return table + provenance(content["command"], content["config"]["seeds"], source)
+    repeat = f". For the same settings today, add `{REPEAT_WITH[name]}`" if name in REPEAT_WITH else ""
+    return provenance(content["command"], content["config"]["seeds"], "; ".join(machines) + repeat)
+
+
+def comparison(request: str, short: bool) -> str:
+    (names,), columns, strategies = (part.split() for part in f"{request}||".split("|")[:3])
+    groups = groups_of(names)
+    groups = [group for strategy in strategies for group in groups if group.strategy == strategy] or groups
+    has_labels = "scenario" not in next(iter(groups[0].runs.values()))["settings"]
+    usual = SHORT if short else WITH_LABELS if has_labels else WITHOUT_LABELS
+    # A column such as `-wsn` is the difference from that strategy.
+    reference = next((column[1:] for column in columns if column.startswith("-")), "one")
+    keys = ["difference" if column.startswith("-") else column for column in columns] or usual
+    keys = [key for key in keys if key not in tables.COLUMNS or any(group.values(key) for group in groups)]
+    is_paired = any(group.strategy == reference for group in groups)
+    table = tables.markdown(tables.rows(groups, reference if is_paired else None, keys))
+    return table if short else table + "".join(map(source_of, names.split("+")))
 
 
 def measurement(name: str) -> str:
     content = json.loads((RESULTS / name).read_text())
     head = list(content["rows"][0])
     table = tables.markdown([head, *([str(row[key]) for key in head] for row in content["rows"])])
-    source = f"{content['hardware']}. Commit {content.get('commit') or UNRECORDED}"
-    return table + provenance(content["command"], content["seeds"], source)
+    return table + provenance(content["command"], content["seeds"], content["hardware"])
 
 
 def reproduction() -> str:
@@ -151,7 +153,7 @@ def filled(text: str) -> str:
 def draw_pictures() -> None:
     for name, picture in PICTURES.items():
         with tempfile.TemporaryDirectory() as folder:
-            runs = read_results(RESULTS / name)
+            runs = runs_of(IN_FOLDERS.get(name, name))
             shown = [run for run in runs if name not in IN_PICTURE or run["strategy"] in IN_PICTURE[name]]
             figures.draw_all(shown, Path(folder), ["png"])
             shutil.copy(Path(folder) / f"{picture}.png", ROOT / "docs" / "pictures" / f"{name}-{picture}.png")
