@@ -107,8 +107,9 @@ cifar100:
   strategies:
     one: {lr: 0.003}
     one-warm: {lr: 0.003}
+    osn: {lr: 0.003, density: 0.5}
     stil+: {lr: 0.003}
-    wsn: {lr: 0.001, density: 0.5}
+    wsn: {lr: 0.003, density: 0.5}
 
 mixed:
   model: mlp
