@@ -32,6 +32,8 @@ IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "
 # Flags that give a result's command back the settings it ran with, where its protocol has changed since.
 REPEAT_WITH = {
     "cifar100-osn-paper": "--benchmark-args released=false",
+    **dict.fromkeys(("permuted-digits", "pmnist", "split-mnist", "mixed"), "--tune-seeds 1"),
+    **dict.fromkeys(("femnist10", "femnist-1", "femnist-2"), "--tune-seeds 1"),
 }
 
 

@@ -11,9 +11,9 @@ from filelock import FileLock, Timeout
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import ContinualMetrics
-from avalanche_ext.experiments import building, figures, outputs, results, tables, tracking
+from avalanche_ext.experiments import building, figures, outputs, results, tables, tracking, tuning
 from avalanche_ext.experiments.executors import execute_all, workers
-from avalanche_ext.experiments.planning import plan_runs, trials
+from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.results import Record
 from avalanche_ext.experiments.runner import finished_record
 from avalanche_ext.experiments.settings import Job, Run
@@ -36,7 +36,7 @@ def compare(job: Job, command: str) -> bool:
         raise InputError(f"Cannot write to {job.folder}: {error.strerror}. Choose another --out.") from None
     with lock:
         _claim(job.folder)
-        best = _tune(job, planned, checksum, command) if job.tune else {}
+        best = _tune(job, checksum, command) if job.tune else {}
         earlier = _earlier(job.folder / "results.json")
         records = results.with_fwt_vs_one(_run_all(job, plan_runs(job, best), checksum, job.wandb, earlier))
         records = [record | {"tuned": True} if record["strategy"] in best else record for record in records]
@@ -88,23 +88,11 @@ def _check(runs: list[Run], on_slurm: bool) -> str:
     return checksum
 
 
-def _tune(job: Job, runs: list[Run], checksum: str, command: str) -> dict[str, dict[str, Any]]:
-    """By label, the trial with the best validation ACC over the job's first seed."""
-    assert job.tune is not None
-    tried: list[tuple[dict[str, Any], Run]] = []
-    for index in range(job.tune):
-        chosen = {run.label: trials(run.strategy, job.tune)[index] for run in runs}
-        for run in plan_runs(job, chosen):
-            if run.seed == job.seeds[0]:
-                tried.append(
-                    (chosen[run.label], run.model_copy(update={"split": "validation", "first_tasks": job.tune_tasks}))
-                )
-    path = job.folder / "tuning.json"
-    records = _run_all(job, [run for _, run in tried], checksum, None, _earlier(path))
-    best: dict[str, dict[str, Any]] = {}
-    for (trial, run), record in sorted(zip(tried, records, strict=True), key=lambda pair: -(pair[1]["acc"] or 0)):
-        if results.is_finished(record):
-            best.setdefault(run.label, trial)
+def _tune(job: Job, checksum: str, command: str) -> dict[str, dict[str, Any]]:
+    """By label, the settings that won on validation data."""
+    trials, path = tuning.plan_trials(job), job.folder / "tuning.json"
+    records = _run_all(job, [run for trial in trials for run in trial.runs], checksum, None, _earlier(path))
+    best = tuning.winners(trials, records)
     results.write_results(path, records, command, best=best)
     return best
 

@@ -141,6 +141,7 @@ class Job(Shared):
     sweep: dict[str, list[Any]] = Field({}, description="run every combination, such as density=0.1,0.3,0.5")
     tune: Count | None = Field(None, description="first try this many settings per strategy on validation data")
     tune_tasks: Count | None = Field(None, description="tune on only the first few tasks")
+    tune_seeds: Count | None = Field(None, description="tune on this many of the seeds; 3 for the MLP, otherwise 1")
     jobs: Count | None = Field(None, description="how many runs at once; by default as many as the CPU has room for")
     slurm: dict[str, Any] | None = Field(None, description="run on Slurm, such as partition=gpu time=120")
     wandb: str | None = Field(None, description="log each run to this wandb project, or team/project")
