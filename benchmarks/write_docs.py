@@ -1,4 +1,4 @@
-"""Fill the docs' tables and draw their pictures from the committed result files.
+"""Fill the docs' tables and draw their pictures from the committed result files, and make the tutorial's notebook.
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, a key of
 DERIVED, or several folders joined by `+`. For folders, `| COLUMNS` may follow, and then `| STRATEGIES`, each with
@@ -21,13 +21,13 @@ from avalanche_ext.files import write_text
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 BLOCK = re.compile(r"(<!-- (table|short): ([^\n]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 SHORT = ["seeds", "acc", "bwt", "train_seconds", "inference_bytes"]
 WITH_LABELS = [*SHORT, "training_bytes", "difference"]
 WITHOUT_LABELS = ["seeds", "acc", "router_acc", "acc_with_labels", "train_seconds", "inference_bytes", "training_bytes"]
 REPRODUCES_WITHIN = 0.5
 PICTURES = {"pmnist": "accuracy_over_tasks", "femnist10": "accuracy_against_cost", "mixed": "similar_tasks"}
-IN_FOLDERS: dict[str, str] = {}
 IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "gem")}  # More would hide each other.
 # Flags that give a result's command back the settings it ran with, where its protocol has changed since.
 REPEAT_WITH = {
@@ -71,7 +71,10 @@ def comparison(request: str, short: bool) -> str:
     keys = ["difference" if column.startswith("-") else column for column in columns] or usual
     keys = [key for key in keys if key not in tables.COLUMNS or any(group.values(key) for group in groups)]
     is_paired = any(group.strategy == reference for group in groups)
-    table = tables.markdown(tables.rows(groups, reference if is_paired else None, keys))
+    head, *body = tables.rows(groups, reference if is_paired else None, keys)
+    if all(len(group.finished) == 1 for group in groups):  # One seed gives no interval.
+        head = [heading.removesuffix(" (95% interval)") for heading in head]
+    table = tables.markdown([head, *body])
     return table if short else table + "".join(map(source_of, names.split("+")))
 
 
@@ -82,11 +85,11 @@ def measurement(name: str) -> str:
     return table + provenance(content["command"], content["seeds"], content["hardware"])
 
 
-def reproduction() -> str:
-    """A row for each published figure that we have run, and then a list of the others."""
+def against_published() -> tuple[list[list[str]], dict[str, list[str]]]:
+    """A table with a row for each published figure that we have run and, by method, the streams that we have not."""
     ran = [group for path in sorted(RESULTS.glob("*/results.json")) for group in groups_of(path.parent.name)]
     by_experiment = {(group.protocol, group.benchmark, group.strategy): group for group in ran}
-    rows = [["Stream", "Method", "Protocol", "Published", "Ours", "Seeds", "Verdict", "Remark"]]
+    rows = [["Stream", "Method", "Published ACC %", "Our ACC %", "Seeds", "Protocol", "Verdict", "Remark"]]
     not_run: dict[str, list[str]] = {}
     for protocol, streams in read_config(ROOT / "benchmarks" / "published.yaml").items():
         for stream, methods in streams.items():
@@ -98,9 +101,21 @@ def reproduction() -> str:
                     continue
                 verdict = "reproduces" if 100 * fmean(values) >= published - REPRODUCES_WITHIN else "falls short"
                 ours = tables.mean_and_deviation(values, 100, 2)
-                rows.append([stream, method, protocol, f"{published:.2f}", ours, str(len(values)), verdict, remark])
+                rows.append([stream, method, f"{published:.2f}", ours, str(len(values)), protocol, verdict, remark])
+    return rows, not_run
+
+
+def reproduction() -> str:
+    rows, not_run = against_published()
     others = "; ".join(f"`{method}` on {', '.join(streams)}" for method, streams in not_run.items())
     return f"{tables.markdown(rows)}\nWe have not run these, whose published ACC is in brackets: {others}.\n"
+
+
+def headline() -> str:
+    """The two methods' own rows, with task labels."""
+    head, *rows = against_published()[0]
+    own = [row for row in rows if row[1] in ("stil", "osn") and "domain" not in row[0]]
+    return tables.markdown([[*row[:5], row[-1]] for row in (head, *own)])
 
 
 def mixed_by_kind() -> str:
@@ -139,7 +154,12 @@ def argument_table() -> str:
     return "| Argument | Of | Default | Meaning |\n| --- | --- | --- | --- |\n" + "".join(rows)
 
 
-DERIVED = {"reproduction": reproduction, "mixed-by-kind": mixed_by_kind, "arguments": argument_table}
+DERIVED = {
+    "reproduction": reproduction,
+    "headline": headline,
+    "mixed-by-kind": mixed_by_kind,
+    "arguments": argument_table,
+}
 
 
 def filled(text: str) -> str:
@@ -152,10 +172,23 @@ def filled(text: str) -> str:
     return BLOCK.sub(fill, text)
 
 
+def tutorial_notebook() -> str:
+    """The tutorial page, with its Python blocks as code cells."""
+    pieces = re.split(r"```python\n(.*?)```", TUTORIAL.read_text(encoding="utf-8"), flags=re.DOTALL)
+    kinds = {"cell_type": "markdown"}, {"cell_type": "code", "execution_count": None, "outputs": []}
+    cells = [
+        kinds[index % 2] | {"metadata": {}, "source": piece.strip().splitlines(keepends=True)}
+        for index, piece in enumerate(pieces)
+    ]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    notebook = {"nbformat": 4, "nbformat_minor": 4, "metadata": {"kernelspec": kernel}, "cells": cells}
+    return json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
+
+
 def draw_pictures() -> None:
     for name, picture in PICTURES.items():
         with tempfile.TemporaryDirectory() as folder:
-            runs = runs_of(IN_FOLDERS.get(name, name))
+            runs = runs_of(name)
             shown = [run for run in runs if name not in IN_PICTURE or run["strategy"] in IN_PICTURE[name]]
             figures.draw_all(shown, Path(folder), ["png"])
             shutil.copy(Path(folder) / f"{picture}.png", ROOT / "docs" / "pictures" / f"{name}-{picture}.png")
@@ -163,5 +196,6 @@ def draw_pictures() -> None:
 
 if __name__ == "__main__":
     draw_pictures()
+    write_text(TUTORIAL.with_suffix(".ipynb"), tutorial_notebook())
     for page in pages():
         write_text(page, filled(page.read_text(encoding="utf-8")))

@@ -56,7 +56,21 @@ def test_tables_match_the_result_files_and_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
 
 
-@pytest.mark.parametrize("page", [p for p in write_docs.pages() if blocks(p, "python")], ids=lambda page: page.name)
+def test_the_tutorial_s_notebook_runs_and_shows_what_its_text_says(tmp_path, monkeypatch):
+    notebook = write_docs.TUTORIAL.with_suffix(".ipynb").read_text(encoding="utf-8")
+    assert notebook == write_docs.tutorial_notebook(), "Run: python benchmarks/write_docs.py"
+    monkeypatch.chdir(tmp_path)
+    cells = ["".join(cell["source"]) for cell in json.loads(notebook)["cells"] if cell["cell_type"] == "code"]
+    Path("cells.py").write_text("\n".join(cells))
+    naive, *protected = runpy.run_path("cells.py")["results"].values()
+    assert naive["BWT"] < -0.05
+    assert [abs(result["BWT"]) < 0.015 and result["ACC"] > naive["ACC"] for result in protected] == [True, True]
+    assert Path("accuracy_matrices.png").exists() and list(Path("wandb").glob("offline-run-*"))
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in write_docs.pages() if blocks(p, "python") and p != write_docs.TUTORIAL], ids=lambda p: p.name
+)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(layers, "_RULES", dict(layers._RULES))
@@ -94,11 +108,14 @@ def test_the_quick_protocol_holds_the_tuned_settings(path):
             assert getattr(planned, key) == run["settings"][key]
 
 
-def in_effect(run):
+def in_effect(run, tasks):
     defaults = catalog.default_options(run.strategy)
     stream = {"released": False} | run.benchmark_args
     unused = set() if run.optimizer == "sgd" else {"momentum"}
-    return run.model_dump(include=set(Training.model_fields) - unused) | defaults | run.options | stream
+    settings = run.model_dump(include=set(Training.model_fields) - unused) | defaults | run.options | stream
+    if tasks <= (settings.get("compared_tasks") or 0) + 1:
+        settings["compared_tasks"] = None
+    return settings
 
 
 @pytest.mark.parametrize("path", sorted(write_docs.RESULTS.glob("*/results.json")), ids=lambda path: path.parent.name)
@@ -109,9 +126,11 @@ def test_a_result_s_command_still_gives_its_settings(path, tmp_path, monkeypatch
     command = f"{content['command']} {write_docs.REPEAT_WITH.get(path.parent.name, '')}"
     job = cli.read_job(cli._parser().parse_args(shlex.split(command)[1:]))
     best = json.loads(path.with_name("tuning.json").read_text())["best"] if job.tune else {}
-    planned = {(run.label, run.seed): in_effect(run) for run in plan_runs(job, best)}
+    tasks = len(content["runs"][0]["accuracy_matrix"][0])
+    planned = {(run.label, run.seed): in_effect(run, tasks) for run in plan_runs(job, best)}
     recorded = [Run(**run["settings"]) for run in content["runs"]]
-    assert planned == {(run.label, run.seed): in_effect(run) for run in recorded}, "Add to write_docs.REPEAT_WITH."
+    ran = {(run.label, run.seed): in_effect(run, tasks) for run in recorded}
+    assert planned == ran, "Add to write_docs.REPEAT_WITH."
 
 
 def run_example(name, arguments, monkeypatch, capsys):

@@ -1,6 +1,6 @@
 """STIL's Algorithms 1 to 3 in plain PyTorch, from the paper's appendix.
 
-The appendix only cites Eq. 6, 7, 9 and 10, so these four are written as docs/methods.md reads them.
+The appendix only cites Eq. 6, 7, 9 and 10, so these four are written as docs/stil.md reads them.
 """
 
 from dataclasses import dataclass

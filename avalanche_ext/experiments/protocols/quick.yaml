@@ -74,11 +74,11 @@ femnist10:
     one: {lr: 0.001}
     one-rounded: {lr: 0.001}
     one-warm: {lr: 0.001}
-    osn: {lr: 0.003, density: 0.3}
+    osn: {lr: 0.003, density: 0.5}
     osn+: {lr: 0.003}
     stil: {lr: 0.001, energy: 0.99}
     stil+: {lr: 0.003}
-    wsn: {lr: 0.003, density: 0.3}
+    wsn: {lr: 0.003, density: 0.5}
 
 femnist-1: &writers
   model: mlp

@@ -19,7 +19,7 @@ Algorithm 3, for each task. Each step names Avalanche's hook, and then the file 
    Store the task's residual, and add its bases to B (line 15; Algorithm 2, Eq. 16 to 21).
 
 Only the paper's appendix was available, and it cites Eq. 6, 7, 9, 10 and 11 without printing them. These five and the
-transfer step are our reading, for which docs/methods.md gives the evidence. tests/reference/stil.py is the algorithm
+transfer step are our reading, for which docs/stil.md gives the evidence. tests/reference/stil.py is the algorithm
 in plain PyTorch. We depart from the appendix as follows:
 
 - Line 6 would overwrite W, and so destroy every old task. The layer uses the frozen and the trained part together.
