@@ -19,6 +19,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.viewcode"]
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 default_role = "code"
+autodoc_default_options = {"exclude-members": "plugin_type, parts, reset, values"}
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_typehints = "description"
@@ -27,6 +28,7 @@ autodoc_typehints_description_target = "documented"
 html_theme = "furo"
 html_title = f"{project} {release}"
 html_show_copyright = False
+html_static_path = html_css_files = ["site.css"]
 
 NAVIGATION = {
     "Start": "tutorial choosing",

@@ -119,7 +119,7 @@ def rows(
     keys = [key for key in keys if key != "difference" or reference is not None]
     varying = [name for name in ("benchmark", "protocol") if len({getattr(group, name) for group in groups}) > 1]
     headings = {key: heading for key, (heading, *_) in COLUMNS.items()}
-    headings |= {"seeds": "Seeds", "optimizer": "Optimizer", "difference": f"ACC less {reference} (95% interval)"}
+    headings |= {"seeds": "Seeds", "optimizer": "Optimizer", "difference": f"Gain over {reference} (95% interval)"}
     table = [["Strategy", *map(str.capitalize, varying), *(headings[key] for key in keys)]]
     for group, difference in zip(groups, differences(groups, reference), strict=True):
         failed = len(group.runs) - len(group.finished)
