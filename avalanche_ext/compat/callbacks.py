@@ -1,6 +1,8 @@
 """Skip callbacks that do nothing. Avalanche's evaluator copies the experience at each of a step's eight events."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import product
 from typing import Any
 
 from avalanche.core import SupervisedPlugin
@@ -20,12 +22,23 @@ STEP_EVENTS = (
 
 
 def listeners(plugins: Iterable[Any]) -> dict[str, list[Callable[..., None]]]:
-    return {event: [getattr(p, event) for p in plugins if _listens(p, event)] for event in STEP_EVENTS}
+    found: dict[str, list[Callable[..., None]]] = {event: [] for event in STEP_EVENTS}
+    for plugin, event in product(plugins, STEP_EVENTS):
+        if _listens(plugin, event):
+            found[event].append(getattr(plugin, event))
+        elif type(plugin) is EvaluationPlugin and event == STEP_EVENTS[-1]:
+            found[event].append(partial(_pass_on_published_values, plugin))
+    return found
+
+
+def _pass_on_published_values(evaluator: Any, strategy: Any, **kwargs: Any) -> None:
+    """Values that plugins publish reach the loggers only at one of the evaluator's events."""
+    if evaluator._metric_values:
+        evaluator.after_training_iteration(strategy, **kwargs)
 
 
 def _listens(listener: Any, event: str) -> bool:
-    # Values that plugins publish reach the loggers at the evaluator's next event, so the last one always runs.
-    if type(listener) is EvaluationPlugin and event != STEP_EVENTS[-1]:
+    if type(listener) is EvaluationPlugin:
         return any(_listens(part, event) for part in (*listener.metrics, *listener.loggers))
     callback = getattr(listener, event, None)
     idle = (getattr(SupervisedPlugin, event), getattr(PluginMetric, event, None))

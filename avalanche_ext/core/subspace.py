@@ -33,7 +33,8 @@ class Spectrum(NamedTuple):
     def leading(self, wanted: Tensor) -> Tensor:
         """The first vectors, for which `wanted` (groups, k) is true. Those that hold only noise are left out."""
         kept = wanted & (self.values > NOISE * self.energy)
-        return (self.vectors * kept[:, None])[..., : int(kept.sum(-1).max())]
+        count = int(kept.sum(-1).max())
+        return self.vectors[..., :count] * kept[:, None, :count]
 
     def basis(self, wanted: Tensor) -> Tensor:
         """As `leading`, in float32 on the layer's device."""
@@ -56,28 +57,32 @@ class InputGram:
             self._gram = gram if self._gram is None else self._gram + gram
         return self
 
-    def spectrum(self, outside: Tensor | None = None) -> Spectrum:
-        """The SVD of R or, given a basis B, of R - R B Bᵀ. Either way, the energy is that of the whole of R."""
+    def spectrum(self, outside: Tensor | None = None, most: int | None = None) -> Spectrum:
+        """The SVD of R or, given a basis B, of R - R B Bᵀ. Either way, the energy is that of the whole of R.
+
+        With `most`, it has only that many of the strongest directions.
+        """
         basis = None if outside is None else precise(outside)
         if self._gram is not None:
             gram, energy = self._gram, self._gram.diagonal(dim1=1, dim2=2).sum(-1)
             if basis is not None:
                 gram = _remove(_remove(gram, basis).mT, basis)
             values, vectors = torch.linalg.eigh(gram)
-            return Spectrum(values.flip(-1).clamp(min=0), vectors.flip(-1), energy[:, None], self.device)
+            values, vectors = values.flip(-1)[:, :most].clamp(min=0), vectors.flip(-1)[..., :most]
+            return Spectrum(values, vectors, energy[:, None], self.device)
         rows = precise(torch.cat(self._rows, dim=1))
         energy = rows.square().sum((1, 2))
         if basis is not None:
             rows = _remove(rows, basis)
         values, left = torch.linalg.eigh(rows @ rows.mT)
-        values = values.flip(-1).clamp(min=0)
-        vectors = rows.mT @ left.flip(-1) / values.sqrt().clamp(min=1e-30)[:, None]
+        values = values.flip(-1)[:, :most].clamp(min=0)
+        vectors = (rows.mT @ left.flip(-1)[..., :most]).div_(values.sqrt().clamp(min=1e-30)[:, None])
         return Spectrum(values, vectors, energy[:, None], self.device)
 
     def factor(self) -> Tensor:
         """At most MAX_DENSE_WIDTH rows with this Gram matrix; a wider layer keeps its strongest directions."""
-        values, vectors, *_ = self.spectrum()
-        return (vectors * values.sqrt()[:, None]).mT[:, :MAX_DENSE_WIDTH].float().contiguous().to(self.device)
+        values, vectors, *_ = self.spectrum(most=MAX_DENSE_WIDTH)
+        return vectors.mul_(values.sqrt()[:, None]).mT.float().contiguous().to(self.device)
 
 
 def _remove(rows: Tensor, basis: Tensor) -> Tensor:

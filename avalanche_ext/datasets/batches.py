@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from avalanche.benchmarks.classic.cmnist import PixelsPermutation
 from avalanche.benchmarks.datasets.external_datasets.mnist import TensorMNIST
-from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.benchmarks.utils.classification_dataset import _TensorClassificationDataset, lookup
 from avalanche.benchmarks.utils.data import _FlatDataWithTransform
 from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData, LazyIndices, LazyRange
@@ -92,6 +92,8 @@ def _compile(node: Any, group: str | None) -> Fetch:
     kind = type(node)
     if kind in (FlatData, _FlatDataWithTransform):
         return _compile_branch(node, group)
+    if kind is DataAttribute:
+        return _compile(node.data, None)
     if isinstance(node, WholeBatchDataset):
         return node.fetch
     if kind is Subset:

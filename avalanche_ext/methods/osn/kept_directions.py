@@ -21,8 +21,8 @@ from avalanche_ext.store.encodings import Anchor, Anchored, Masked, anchor
 
 def strongest_directions(inputs: InputGram, count: int) -> Tensor:
     """The top eigenvectors (groups, width, r) in 8 bits. There are fewer than `count` if the inputs span fewer."""
-    spectrum = inputs.spectrum()
-    vectors = spectrum.leading(torch.arange(spectrum.values.shape[1], device=spectrum.values.device) < count)
+    spectrum = inputs.spectrum(most=count)
+    vectors = spectrum.leading(spectrum.values > 0)
     largest = vectors.abs().amax(1, keepdim=True).clamp(min=1e-30)
     return (127 * vectors / largest).round().to(torch.int8).contiguous().to(inputs.device)
 

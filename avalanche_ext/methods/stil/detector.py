@@ -6,6 +6,7 @@ Each task keeps a sample of its inputs. Two samples are compared by the Wasserst
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import ot
@@ -52,16 +53,19 @@ def printed_rule(original: Sequence[float], learning: Sequence[float], threshold
     return [0 < before - now < threshold for before, now in zip(shares(original), shares(learning), strict=True)]
 
 
-def calibrated_distance(a: Tensor, b: Tensor) -> float:
+def calibrated_distance(a: Tensor, b: Tensor, within_a: dict[int, float] | None = None) -> float:
     """Our measure: how much further apart two samples are than two halves of one. It is about 0 for equal
-    distributions, at any scale.
+    distributions, at any scale. `within_a` remembers the distance between the halves of `a`, by their size.
     """
     half = min(len(a), len(b)) // 2
     if 2 * half < MIN_KEPT_SAMPLES:
         return math.inf
     a1, a2, b1, b2 = a[:half], a[half : 2 * half], b[:half], b[half : 2 * half]
     between = wasserstein(a1, b1) + wasserstein(a2, b2)
-    within = wasserstein(a1, a2) + wasserstein(b1, b2)
+    within_a = {} if within_a is None else within_a
+    if half not in within_a:
+        within_a[half] = wasserstein(a1, a2)
+    within = within_a[half] + wasserstein(b1, b2)
     unmatched = 2 * float(a.var(0).sum() + b.var(0).sum())  # what `within` would be if rows were paired at random
     unit = max(within, MIN_WITHIN_SHARE * unmatched)
     # Constant features, as after dead units, are no evidence of similarity.
@@ -192,7 +196,8 @@ class SimilarTasks(Findings):
         """By layer, the distance to each earlier task, in the model with `values`. It is infinite at the layers that
         are not `wanted` of that task.
         """
-        measure = wasserstein if self.rule == "printed" else calibrated_distance
+        is_printed = self.rule == "printed"
+        measure = {layer: wasserstein if is_printed else partial(calibrated_distance, within_a={}) for layer in layers}
         trial = task.trial(task.alike(task.without_head(values)))
         distances: dict[str, list[float]] = {layer: [] for layer in layers}
         new = self._features(task, trial, task.key, layers)
@@ -200,5 +205,5 @@ class SimilarTasks(Findings):
             old = self._features(task, trial, other, at)
             for layer in layers:
                 comparable = layer in new and layer in old
-                distances[layer].append(measure(new[layer], old[layer]) if comparable else float("inf"))
+                distances[layer].append(measure[layer](new[layer], old[layer]) if comparable else math.inf)
         return distances
