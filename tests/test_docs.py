@@ -1,6 +1,7 @@
 """The manual's tables match the result files, and its code and the examples run."""
 
 import json
+import os
 import re
 import runpy
 import shlex
@@ -62,10 +63,13 @@ def test_the_tutorial_s_notebook_runs_and_shows_what_its_text_says(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     cells = ["".join(cell["source"]) for cell in json.loads(notebook)["cells"] if cell["cell_type"] == "code"]
     Path("cells.py").write_text("\n".join(cells))
+    logged = Path(os.environ["WANDB_DIR"], "wandb")
+    earlier = set(logged.glob("offline-run-*"))
     naive, *protected = runpy.run_path("cells.py")["results"].values()
     assert naive["BWT"] < -0.05
     assert [abs(result["BWT"]) < 0.015 and result["ACC"] > naive["ACC"] for result in protected] == [True, True]
-    assert Path("accuracy_matrices.png").exists() and list(Path("wandb").glob("offline-run-*"))
+    assert Path("accuracy_matrices.png").exists()
+    assert len(set(logged.glob("offline-run-*")) - earlier) == 1
 
 
 @pytest.mark.parametrize(
