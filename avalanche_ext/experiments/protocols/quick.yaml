@@ -120,8 +120,22 @@ mixed:
     one-warm: {lr: 0.003}
     stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
 
+cifar100-superclass:
+  model: lenet5
+  width: 0.5
+  epochs: 12
+  strategies:
+    osn: {lr: 0.003, density: 0.3}
+    wsn: {lr: 0.003, density: 0.5}
+
+tiny-imagenet:
+  model: tiny-imagenet-net
+  width: 0.25
+  epochs: 6
+  strategies:
+    osn: {lr: 0.003, density: 0.5}
+    wsn: {lr: 0.003, density: 0.5}
+
 cifar100-50: {model: alexnet, width: 0.5, epochs: 12}
-cifar100-superclass: {model: lenet5, width: 0.5, epochs: 12}
-tiny-imagenet: {model: tiny-imagenet-net, width: 0.25, epochs: 6}
 mini-imagenet: {model: strided-resnet18, width: 0.5, epochs: 5}
 folder: {batch_size: 32}
