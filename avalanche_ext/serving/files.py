@@ -67,12 +67,16 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
     history = visits_that_count(tree["history"], store)
     _check_sizes(history, store, tree["router"])
     last_visit, outlines = {visit["task"]: visit for visit in history}, {}
+    shared = None  # A large model's tree of modules weighs more than an adapter, so tasks share one where they can.
     for visit in history:
         task = visit["task"]
         if heads.grows:
             grow(heads.model, TaskDescription(task, visit["classes"]), device, seed=None)
         if task in store and visit is last_visit[task]:
-            outlines[task] = Outline(heads.outline(task), **tree["tasks"][task])
+            can_share = not heads.grows and not tree["tasks"][task]["attributes"]
+            modules = shared if can_share and shared is not None else heads.outline(task)
+            shared = modules if can_share else shared
+            outlines[task] = Outline(modules, **tree["tasks"][task])
             for attributes in (tree["attributes"], outlines[task].attributes):
                 set_attributes(outlines[task].model, attributes)
             _check_tensors(store, task, outlines[task], heads)
