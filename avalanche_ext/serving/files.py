@@ -67,18 +67,22 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
     history = visits_that_count(tree["history"], store)
     _check_sizes(history, store, tree["router"])
     last_visit, outlines = {visit["task"]: visit for visit in history}, {}
-    shared = None  # A large model's tree of modules weighs more than an adapter, so tasks share one where they can.
+
+    def modules_of(task: int) -> NamedTensors:
+        modules = heads.outline(task)
+        for attributes in (tree["attributes"], tree["tasks"][task]["attributes"]):
+            set_attributes(modules, attributes)
+        return modules
+
+    # A large model's tree of modules weighs more than an adapter, so tasks that differ only in values share one.
+    alike = [task for task in store.labels if not heads.grows and not tree["tasks"][task]["attributes"]]
+    shared = dict.fromkeys(alike, modules_of(alike[0])) if alike else {}
     for visit in history:
         task = visit["task"]
         if heads.grows:
             grow(heads.model, TaskDescription(task, visit["classes"]), device, seed=None)
         if task in store and visit is last_visit[task]:
-            can_share = not heads.grows and not tree["tasks"][task]["attributes"]
-            modules = shared if can_share and shared is not None else heads.outline(task)
-            shared = modules if can_share else shared
-            outlines[task] = Outline(modules, **tree["tasks"][task])
-            for attributes in (tree["attributes"], outlines[task].attributes):
-                set_attributes(outlines[task].model, attributes)
+            outlines[task] = Outline(shared[task] if task in shared else modules_of(task), **tree["tasks"][task])
             _check_tensors(store, task, outlines[task], heads)
     if extra := [name for name in outlines[store.labels[-1]].model if not any(name in t for t in store.tasks.values())]:
         raise StateFileError(f"the file lacks {', '.join(extra[:5])}. {_FIX}")
