@@ -1,16 +1,16 @@
 """Linear discriminant analysis from sums, which needs no sample twice and no order among the classes."""
 
 from collections.abc import Iterable, Sequence
-from statistics import median_high
+from statistics import fmean
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from avalanche_ext.core.devices import on_solving_device
 
-SHRINKAGE = 0.01
-SHRINKAGE_FOR_FEW = 10
-UNEVEN_FROM = 2  # A class counts as small if the median class is over this many times as large.
+MIN_SHRINKAGE, PRIOR_SAMPLES_PER_FEATURE, FOR_UNEVEN = 0.01, 0.5, 100
+MIN_SIGNAL = 0.05
 _STRIPE = 512
 
 
@@ -38,32 +38,65 @@ def summarise(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[list[int], Tens
 
 
 def solve(scatter: Tensor, rows: int, means: Tensor, counts: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """Weights and biases that give each class's log-density, but for a term that all classes share.
-
-    The mean of a few samples is noisy, and that noise moves it away from all of its class's future samples. So if a
-    class is much smaller than the rest, we whiten less, and take the expected noise off each class's distance.
-    """
+    """Weights and biases that give each class's log-density, but for a term that all classes share."""
     width, device = means.shape[1], means.device
     scatter, means = on_solving_device(scatter), on_solving_device(means)
     covariance = scatter.new_zeros(width, width).masked_scatter_(_upper(width, scatter), scatter / rows)
     # The second term serves classes whose samples are all alike.
     variance = covariance.diagonal().mean() + 1e-3 * means.square().mean() + 1e-12
-    unevenness = max(0.0, 1 / min(counts) - UNEVEN_FROM / median_high(counts))
-    ridge = (SHRINKAGE + SHRINKAGE_FOR_FEW * unevenness) * variance
-    covariance.diagonal().add_(ridge)
+    degrees_of_freedom = max(1, rows - len(counts))
+    shrinkage = _shrinkage(width, degrees_of_freedom, counts)
+    covariance.diagonal().add_(shrinkage * variance)
     factor = torch.linalg.cholesky(covariance, upper=True)
     centre = means.mean(0)
     weights = torch.cholesky_solve((means - centre).T, factor, upper=True).T
-    biases = -(weights * (means + centre)).sum(1) / 2
-    if unevenness:
-        biases += _whitened_spread(factor, ridge, rows - len(counts)) / (2 * means.new_tensor(counts))
+    distances = (weights * (means - centre)).sum(1)
+    if rows > len(counts):
+        noise = _whitened_spread(factor, shrinkage * variance, degrees_of_freedom) / means.new_tensor(counts)
+    else:  # One sample a class shows no spread.
+        noise = (distances.mean() / 2).expand_as(distances)
+    kept = _kept_shares(distances, noise)
+    # The first factor gives back the average variance, which the shrinkage has raised.
+    weights = (1 + shrinkage) * kept[:, None] * weights
+    biases = -weights @ centre - (1 + shrinkage) * kept.square() * distances / 2
     return weights.to(device), biases.to(device)
+
+
+def _shrinkage(width: int, degrees_of_freedom: int, counts: Sequence[float]) -> float:
+    """How far the covariance is pulled towards a sphere, as a multiple of the average variance.
+
+    A covariance of few samples is noise. One that mostly large classes have shaped does not fit the small ones.
+    """
+    unevenness = fmean(1 / count for count in counts) - sum(counts) / sum(count**2 for count in counts)
+    return max(MIN_SHRINKAGE, PRIOR_SAMPLES_PER_FEATURE * width / degrees_of_freedom) + FOR_UNEVEN * max(0, unevenness)
+
+
+def _kept_shares(distances: Tensor, noise: Tensor) -> Tensor:
+    """How much of each class's offset from the centre to believe, from its squared length and the noise in that.
+
+    The noisier a mean, the nearer to the centre the true one lies (as in Ioffe, 2006), and the less its length says.
+    """
+    tiny = torch.finfo(distances.dtype).tiny
+    signal = torch.maximum((distances - noise).mean(), MIN_SIGNAL * distances.mean()).clamp(min=tiny)
+    reliability = signal / (signal + noise)
+    return reliability * ((signal + noise) / distances.clamp(min=1e-6 * signal)) ** ((1 - reliability) / 2)
+
+
+def left_out_ranks(rows: Tensor, places: Tensor, means: Tensor, counts: Sequence[int]) -> Tensor:
+    """Where each row ranks its own class, `means[places]`, by the cosine. That class's mean is taken without the row,
+    so a row that is alone in its class has no rank. `counts` are those of the first means.
+    """
+    sizes, centre = rows.new_tensor(counts)[places, None], means.mean(0)
+    own = (sizes * means[places] - rows) / (sizes - 1).clamp(min=1)
+    rows, own, means = (F.normalize(part - centre, dim=1) for part in (rows, own, means))
+    is_nearer = (rows @ means.T > (rows * own).sum(1, keepdim=True)).scatter_(1, places[:, None], False)
+    return 1.0 + is_nearer.sum(1)[sizes[:, 0] > 1]
 
 
 def _whitened_spread(factor: Tensor, ridge: Tensor, degrees_of_freedom: int) -> Tensor:
     """The squared whitened distance of a new sample from its class's true mean, by generalised cross-validation."""
     of_seen_samples = len(factor) - ridge * torch.cholesky_inverse(factor, upper=True).diagonal().sum()
-    return of_seen_samples / (1 - of_seen_samples / max(1, degrees_of_freedom)).clamp(min=0.01)
+    return of_seen_samples / (1 - of_seen_samples / degrees_of_freedom).clamp(min=0.01)
 
 
 def _upper(width: int, like: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from avalanche_ext.core.devices import uploaded
 from avalanche_ext.datasets.batches import read_rows
 from avalanche_ext.datasets.collating import collate
-from avalanche_ext.datasets.experiences import of_task
+from avalanche_ext.datasets.experiences import classes_of, of_task
 from avalanche_ext.engine.host import Batch, Host
 from avalanche_ext.inspection.nests import map_tensors, row_count, take_rows, tensors_in
 
@@ -57,6 +57,19 @@ class TaskData:
     def batches(self, count: int, most: int, with_gradients: bool = False) -> Iterator[Batch]:
         """Up to `count` samples, in batches of at most `most`."""
         return self.batches_of(torch.randperm(len(self.dataset))[:count], most, with_gradients)
+
+    def rare_classes_first(self, count: int) -> Tensor:
+        """Up to `count` samples' indices. If that is not all, every class's first sample comes before any second."""
+        order = torch.randperm(len(self.dataset))
+        if (
+            len(order) > count
+            and self._host.targets.are_classes(y := classes_of(self.dataset))
+            and len(y) == len(order)
+        ):
+            order = order[y[order].argsort(stable=True)]
+            turn = torch.cat([torch.arange(size) for size in y.unique(return_counts=True)[1].tolist()])
+            order = order[turn.argsort(stable=True)]
+        return order[:count]
 
     def batches_of(self, order: Tensor, most: int, with_gradients: bool = False) -> Iterator[Batch]:
         return self._read(self.dataset, [order[rows] for rows in self._rows(len(order), most, with_gradients)])

@@ -35,7 +35,7 @@ from avalanche_ext.streams.tasks import first, make_benchmark
 VALIDATION_SHARE = 0.1
 # With no epochs given, a task gets about this many steps, within these epochs.
 AUTO_STEPS, AUTO_EPOCHS = 400, (3, 50)
-EVAL_BATCH_VALUES = 2**19
+EVAL_BATCH_VALUES, VALUES_PER_TOKEN = 2**19, 256
 
 
 @dataclass
@@ -44,6 +44,7 @@ class Stream:
     scored: list[Any]
     input_shape: tuple[int, ...]
     classes: int
+    has_tokens: bool
 
     @property
     def scored_name(self) -> str:
@@ -62,7 +63,16 @@ def _call(name: str, make: Callable[..., Any], offered: dict[str, Any], given: d
 
 
 def build_benchmark(run: Run, seed: int) -> Any:
-    return _benchmark(run.benchmark, run.data, run.tasks, seed, run.scenario, json.dumps(run.benchmark_args))
+    arguments = ({"tokenizer": tokenizer} if (tokenizer := tokenizer_of(run)) else {}) | run.benchmark_args
+    return _benchmark(run.benchmark, run.data, run.tasks, seed, run.scenario, json.dumps(arguments))
+
+
+def tokenizer_of(run: Run) -> str | None:
+    if run.benchmark != "texts" or "tokenizer" in run.benchmark_args:
+        return None
+    if run.data is None or not catalog.is_hub_model(run.model or ""):
+        raise InputError("--benchmark texts needs --data with a CSV file, and --model with a text model on the Hub.")
+    return run.model
 
 
 @lru_cache(maxsize=1)
@@ -122,9 +132,26 @@ def build_stream(run: Run) -> Stream:
         scored = list(benchmark.streams["valid"])
     else:
         train, scored = _set_validation_aside(train)
+    if run.shots:
+        train = _few_of_each_class(train, run.shots, run.seed)
+    if run.test_shots:
+        scored = _few_of_each_class(scored, [run.test_shots], run.seed)
     if run.statistics == "batch":  # A batch of one class would be normalised into nonsense.
         scored = _shuffled(scored)
-    return Stream(train, scored[: len(train)], tuple(train[0].dataset[0][0].shape), class_count)
+    example = train[0].dataset[0][0]
+    has_tokens = example.dim() == 1 and not example.is_floating_point()
+    return Stream(train, scored[: len(train)], tuple(example.shape), class_count, has_tokens)
+
+
+def _few_of_each_class(experiences: list[Any], shots: list[int], seed: int) -> list[Any]:
+    """`shots` go to the tasks in turn, and the last to all further ones. A smaller class is taken whole."""
+    parts = []
+    for task, experience in enumerate(experiences):
+        y, count = classes_of(experience.dataset), shots[min(task, len(shots) - 1)]
+        order = torch.randperm(len(y), generator=generator(seed, "shots", task))
+        chosen = torch.cat([order[y[order] == label][:count] for label in y.unique()])
+        parts.append(_like(experience, experience.dataset.subset(chosen.sort().values.tolist())))
+    return _as_stream(experiences[0].origin_stream.name, parts)
 
 
 def _set_validation_aside(experiences: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -169,9 +196,9 @@ def with_automatic_choices(run: Run, stream: Stream) -> Run:
 def build_model(run: Run, stream: Stream) -> nn.Module:
     assert run.model is not None
     seed_globals(torch.device(run.device), run.seed, "model")
-    is_pretrained = catalog.is_hub_model(run.model)
+    is_pretrained, shape = catalog.is_hub_model(run.model), None if stream.has_tokens else stream.input_shape
     model = (
-        pretrained_classifier(run.model, stream.input_shape, stream.classes, run.image_size, run.lora_rank)
+        pretrained_classifier(run.model, shape, stream.classes, run.image_size, run.lora_rank)
         if is_pretrained
         else _named_model(run.model, run.width, stream)
     )
@@ -222,7 +249,8 @@ def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")
         evaluator = EvaluationPlugin(metrics, collect_all=False)
-    fitting = EVAL_BATCH_VALUES // (3 * run.image_size**2 if run.image_size else math.prod(stream.input_shape))
+    values = math.prod(stream.input_shape) * (VALUES_PER_TOKEN if stream.has_tokens else 1)
+    fitting = EVAL_BATCH_VALUES // (3 * run.image_size**2 if run.image_size else values)
     arguments = {
         "model": model,
         "optimizer": _optimizer(run, model),

@@ -25,7 +25,7 @@ _DETECTOR = ("kept_samples", "similarity_threshold", "top_k", "similarity_rule",
 _TRANSFER = ("similarity_loss", "transfer_head", "open_similar", "patience", "refresh_statistics")
 _MASKS = (*_COMMON, "density", "score_lr")
 _SHARING = (*_MASKS, "shared_fraction", "rho", "mixup_weight", "mixup_alpha", "ascent_every")
-_CHANGES = ("task_bytes", "forward_transfer")
+_CHANGES = ("task_bytes", "forward_transfer", "head_from_means")
 _RELATED = ("backward_transfer", "kept_samples", "blend", "similarity_threshold")
 
 STRATEGIES = {
@@ -41,6 +41,7 @@ STRATEGIES = {
         "avalanche_ext.STILPlus", ("task_bytes", *_ROUTING), {"forward_transfer": False, "kept_samples": 0}
     ),
     "joint": Entry(f"{_BASELINES}.Naive"),
+    "prototypes": Entry("avalanche_ext.experiments.prototypes.Prototypes"),
     "naive": Entry(f"{_BASELINES}.Naive"),
     "ewc": Entry(f"{_BASELINES}.EWC", ("ewc_lambda", "mode", "decay_factor"), {"ewc_lambda": 100.0}),
     "lwf": Entry(f"{_BASELINES}.LwF", ("alpha", "temperature"), {"alpha": 1.0, "temperature": 2.0}),
@@ -55,6 +56,7 @@ STRATEGIES = {
 }
 _TITLES = {"stil+": "STILPlus", "osn+": "OSNPlus", "one-warm": "ONE, warm start", "one-rounded": "ONE, rounded"}
 _TITLES |= {"lwf": "LwF", "agem": "A-GEM", "packnet": "PackNet", "joint": "Joint", "naive": "Naive", "replay": "Replay"}
+_TITLES |= {"prototypes": "Class means"}
 TEXT_OPTIONS = ("similarity_rule", "mode")
 DEFAULT_STRATEGIES = ["stil", "osn", "stil+", "osn+", "one", "naive", "ewc", "lwf", "gem"]
 
@@ -78,6 +80,7 @@ BENCHMARKS = {
     "emnist-femnist": Entry(f"{_STREAMS}.emnist_femnist"),
     "cifar100-fceleba": Entry(f"{_STREAMS}.cifar100_fceleba"),
     "folder": Entry(f"{_STREAMS}.from_folder"),
+    "texts": Entry(f"{_STREAMS}.from_csv"),
 }
 
 MODELS = {

@@ -13,7 +13,7 @@ from avalanche_ext.experiments.config_files import parse_value, read_config
 from avalanche_ext.experiments.planning import parse_pairs, plan_runs, split_values, trials
 from avalanche_ext.experiments.settings import Job
 
-LISTS = ("strategies", "seeds")
+LISTS = ("strategies", "seeds", "shots")
 PAIRS = ("benchmark_args", "set", "sweep", "slurm")
 
 
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         shape: dict[str, Any] = {"nargs": "+", "action": "extend"} if name in LISTS else {}
         if name in PAIRS:
             shape = {"nargs": "*", "action": "extend", "metavar": "KEY=VALUE"}
-        default = " ".join(map(str, field.default)) if name in LISTS else field.default
+        default = " ".join(map(str, field.default)) if isinstance(field.default, list) else field.default
         text = f"{field.description} (default: {default})" if default else field.description
         compare.add_argument(f"--{name.replace('_', '-')}", help=text, **shape)
     summary = "Merge result files into Markdown, LaTeX and CSV tables, and PDF and PNG figures."

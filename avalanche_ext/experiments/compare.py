@@ -81,9 +81,9 @@ def _check(runs: list[Run], on_slurm: bool) -> str:
     checksum, streams = building.data_checksum(runs[0]), {}
     here = {"seed": 0, "device": "cpu"} if on_slurm else {"seed": 0}  # A login node has no GPU.
     for run in {run.label: run.model_copy(update=here) for run in runs}.values():
-        if run.heads not in streams:
-            streams[run.heads] = building.build_stream(run)
-        stream = streams[run.heads]
+        if (kind := (run.heads, building.tokenizer_of(run))) not in streams:
+            streams[kind] = building.build_stream(run)
+        stream = streams[kind]
         building.build_strategy(building.with_automatic_choices(run, stream), stream, ContinualMetrics())
     return checksum
 

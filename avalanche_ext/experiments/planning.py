@@ -101,7 +101,8 @@ def _run(job: Job, protocol: str, label: str, strategy: str, chosen: dict[str, A
         key: value for key, value in values.items() if key in Training.model_fields or _takes_option(strategy, key)
     }
     departs = any(key in Training.model_fields and value != values.get(key) for key, value in chosen.items())
-    if protocol != "quick" and (departs or job.tasks or job.benchmark_args or job.scenario == "class"):
+    is_part = job.tasks or job.shots or job.test_shots
+    if protocol != "quick" and (departs or is_part or job.benchmark_args or job.scenario == "class"):
         protocol += "-modified"  # A shortened run must not pass for the paper's.
     if job.scenario != "task":
         values |= {"heads": "one"} | ({"infer_task": True} if _infers_tasks(strategy) else {})

@@ -17,8 +17,9 @@ from avalanche_ext.files import write_text
 FORMAT = 1
 MAX_BYTES = 2**30
 FIGURES = ("acc", "bwt", "fwt", "fwt_vs_one", "train_seconds", "inference_bytes", "training_bytes")
+_SHOTS = ("shots", "test_shots")
 # Runs that agree on these saw the same samples, so their accuracies can be subtracted.
-SAME_DATA = ("benchmark", "benchmark_args", "data_checksum", "tasks", "first_tasks", "split", "scenario")
+SAME_DATA = ("benchmark", "benchmark_args", "data_checksum", "tasks", "first_tasks", "split", "scenario", *_SHOTS)
 
 Record = dict[str, Any]
 

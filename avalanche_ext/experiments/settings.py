@@ -25,7 +25,7 @@ Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_na
 MAX_TASKS, MAX_IMAGE_SIZE, MAX_LORA_RANK = 1000, 2048, 1024
 VERSION = version("avalanche-ext")
 _LATER_SETTINGS = ["statistics", "scenario", "warm_up", "milestones", "step_factor", "crop_padding", "flip"]
-_LATER_SETTINGS += ["lora_rank", "image_size"]
+_LATER_SETTINGS += ["lora_rank", "image_size", "shots", "test_shots", "evaluate"]
 
 
 class Settings(BaseModel):
@@ -101,6 +101,14 @@ class Shared(Settings):
     benchmark_args: dict[str, Any] = Field({}, description="further arguments of the benchmark, such as image_size=64")
     data: str | None = Field(None, description="the data folder or .npz archive; without it, data is downloaded")
     tasks: Annotated[Count, Field(le=MAX_TASKS)] | None = Field(None, description="how many tasks")
+    shots: list[Count] | None = Field(
+        None, min_length=1, description="train on this many samples a class; 50 1 gives the first task 50, the rest 1"
+    )
+    test_shots: Count | None = Field(None, description="score on this many samples a class")
+    evaluate: Literal["all", "learnt"] = Field(
+        "all",
+        description="after each task, score all tasks, or only those learnt, which halves the time but has no FWT",
+    )
     scenario: Literal["task", "class", "domain"] = Field(
         "task",
         description="task has task labels; class and domain have none, and class gives each task new ids",
@@ -117,6 +125,11 @@ class Shared(Settings):
     @classmethod
     def _known_benchmark(cls, name: str) -> str:
         return _known("benchmark", name, catalog.BENCHMARKS)
+
+    @field_validator("shots", mode="before")
+    @classmethod
+    def _one_or_many_shots(cls, value: Any) -> Any:
+        return [value] if isinstance(value, int) else value
 
     @field_validator("device")
     @classmethod

@@ -1,4 +1,4 @@
-"""An image model from the Hugging Face Hub as a backbone, with a LoRA adapter and a new head."""
+"""An image or text model from the Hugging Face Hub as a backbone, with a LoRA adapter and a new head."""
 
 import inspect
 import re
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from avalanche_ext.errors import InputError
 
-_QUERIES_AND_VALUES = re.compile(r"(.*\.)?(query|value|q_proj|v_proj|qkv)")
+_QUERIES_AND_VALUES = re.compile(r"(.*\.)?(query|value|[qv](_proj|_lin)?|qkv|c_attn)")
 
 
 class ImageFeatures(nn.Module):
@@ -41,27 +41,53 @@ class ImageFeatures(nn.Module):
         return states[:, 0] if hasattr(getattr(self.backbone, "embeddings", None), "cls_token") else states.mean(1)
 
 
+class TextFeatures(nn.Module):
+    """Gives one vector per row of token ids: the mean over its tokens. Negative ids are padding."""
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.backbone = backbone.get_encoder() if backbone.config.is_encoder_decoder else backbone
+        self.norm = nn.LayerNorm(backbone.config.hidden_size, elementwise_affine=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x[:, : max(1, int((x >= 0).sum(1).max()))]  # Columns of padding alone would only cost time.
+        states = self.backbone(input_ids=x.clamp(min=0), attention_mask=(x >= 0).long()).last_hidden_state
+        weights = (x >= 0)[..., None]
+        return self.norm((states * weights).sum(1) / weights.sum(1).clamp(min=1))
+
+
 def pretrained_classifier(
-    name: str, input_shape: Sequence[int], classes: int, image_size: int | None = None, lora_rank: int = 8
+    name: str, input_shape: Sequence[int] | None, classes: int, image_size: int | None = None, lora_rank: int = 8
 ) -> nn.Sequential:
-    """`name` is a model on the Hub, or a folder that holds one. With `lora_rank=0`, all its weights are trained."""
-    if len(input_shape) != 3 or input_shape[0] not in (1, 3):
-        raise InputError(f"{name} takes images with 1 or 3 channels, not inputs of shape {tuple(input_shape)}.")
+    """`name` is a model on the Hub, or a folder that holds one. With `lora_rank=0`, all its weights are trained.
+
+    `input_shape` is that of an image, or None for token ids.
+    """
+    if input_shape is not None and (len(input_shape) != 3 or input_shape[0] not in (1, 3)):
+        raise InputError(f"{name} cannot take inputs of shape {tuple(input_shape)}. Give it images, or texts.")
+    if input_shape is None and image_size is not None:
+        raise InputError("image_size needs images, and these inputs are texts. Leave it out.")
     try:
-        backbone = _backbone(name, image_size or input_shape[-1])
+        backbone = _backbone(name, None if input_shape is None else image_size or input_shape[-1])
         if lora_rank:
             _add_adapter(backbone, lora_rank)
     except ImportError as error:
         raise InputError(f'{name} needs {error.name}. In a clone, run: pip install ".[pretrained]"') from None
-    body = ImageFeatures(backbone, image_size, fixed_statistics=lora_rank > 0)
+    body = TextFeatures(backbone) if input_shape is None else ImageFeatures(backbone, image_size, lora_rank > 0)
+    example = torch.zeros(1, 1, dtype=torch.long) if input_shape is None else torch.zeros(1, *input_shape)
     with torch.no_grad():
-        width = body.eval()(torch.zeros(1, *input_shape)).shape[1]
+        width = body.eval()(example).shape[1]
     return nn.Sequential(body, nn.Linear(width, classes)).train()
 
 
-def _backbone(name: str, side: int) -> nn.Module:
+def _backbone(name: str, side: int | None) -> nn.Module:
+    """`side` is that of an image, or None for texts."""
     try:
-        return _from_timm(name.removeprefix("timm/"), side) if name.startswith("timm/") else _from_transformers(name)
+        if side is not None and name.startswith("timm/"):
+            return _from_timm(name.removeprefix("timm/"), side)
+        return _from_transformers(name, "text" if side is None else "image")
+    except InputError:
+        raise
     except (OSError, ValueError, RuntimeError) as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"Cannot load the model {name} ({cause}). Check its name, and the connection.") from None
@@ -76,12 +102,12 @@ def _from_timm(name: str, side: int) -> nn.Module:
         return timm.create_model(name, pretrained=True, num_classes=0)
 
 
-def _from_transformers(name: str) -> nn.Module:
+def _from_transformers(name: str, kind: str) -> nn.Module:
     import transformers
 
     model: Any = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
-    if model.main_input_name != "pixel_values":
-        raise ValueError("it is no image model; for any other, name a function that builds it")
+    if model.main_input_name != {"image": "pixel_values", "text": "input_ids"}[kind]:
+        raise InputError(f"{name} is no {kind} model, and the benchmark has {kind}s. Choose another model.")
     return model
 
 
@@ -90,7 +116,7 @@ def _add_adapter(backbone: Any, rank: int) -> None:
     import peft
 
     layers = dict(backbone.named_modules())
-    attention = [n for n, layer in layers.items() if isinstance(layer, nn.Linear) and _QUERIES_AND_VALUES.fullmatch(n)]
+    attention = [n for n, layer in layers.items() if hasattr(layer, "weight") and _QUERIES_AND_VALUES.fullmatch(n)]
     spatial = [n for n, m in layers.items() if isinstance(m, nn.Conv2d) and m.groups == 1 and m.kernel_size != (1, 1)]
     if not attention and not spatial:
         raise InputError("This model has no layer that we know to adapt. Use --set lora_rank=0, or build it yourself.")

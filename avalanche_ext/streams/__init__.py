@@ -13,6 +13,7 @@ from avalanche_ext.streams.papers import (
     split_mnist,
     tiny_imagenet,
 )
+from avalanche_ext.streams.texts import from_csv
 
 __all__ = [
     "cifar100",
@@ -24,6 +25,7 @@ __all__ = [
     "femnist10",
     "five_datasets",
     "from_archive",
+    "from_csv",
     "from_datasets",
     "from_folder",
     "mini_imagenet",

@@ -29,7 +29,7 @@ def from_archive(data: str | os.PathLike[str], tasks: int) -> CLScenario:
     """An `.npz` with `x_train`, `y_train`, `x_test` and `y_test`, its sorted classes dealt into `tasks` runs."""
     whole = read_archive(Path(data).expanduser())
     classes = torch.cat([whole.train.y, whole.test.y]).unique().tolist()
-    return make_benchmark(by_classes(whole, map(torch.tensor, _deal(classes, tasks, data))))
+    return make_benchmark(by_classes(whole, map(torch.tensor, deal(classes, tasks, data))))
 
 
 def from_folder(data: str | os.PathLike[str], tasks: int | None = None, image_size: int = 32) -> CLScenario:
@@ -48,7 +48,7 @@ def from_folder(data: str | os.PathLike[str], tasks: int | None = None, image_si
             raise InputError(f"{lacking} has no val folder, though other tasks do. Give all tasks one, or none.")
         return make_benchmark([_task(files, _classes(files), decoded) for files in splits.values()])
     files = _split_files(root) if _has_splits(root) else set_test_aside(class_files(root))
-    return make_benchmark([_task(files, classes, decoded) for classes in _deal(_classes(files), tasks, data)])
+    return make_benchmark([_task(files, classes, decoded) for classes in deal(_classes(files), tasks, data)])
 
 
 def _has_splits(folder: Path) -> bool:
@@ -74,11 +74,13 @@ def _split_files(folder: Path) -> dict[str, Files]:
     return splits
 
 
-def set_test_aside(files: Files, share: float = TEST_SHARE) -> dict[str, Files]:
+def set_test_aside(
+    files: Mapping[str, Sequence[Any]], share: float = TEST_SHARE, noun: str = "image"
+) -> dict[str, Any]:
     train, test = {}, {}
     for name, paths in files.items():
         if len(paths) < 2:
-            raise InputError(f"The class {name!r} has one image, and training and testing each need one. Add more.")
+            raise InputError(f"The class {name!r} has one {noun}, and training and testing each need one. Add more.")
         order = torch.randperm(len(paths), generator=generator("test split")).tolist()
         count = max(1, round(share * len(paths)))
         test[name], train[name] = ([paths[i] for i in sorted(part)] for part in (order[:count], order[count:]))
@@ -101,7 +103,7 @@ def _task(splits: Mapping[str, Files], classes: Sequence[str], decoded: DecodedI
     return Task(parts["train"], parts["test"], parts.get("valid"))
 
 
-def _deal(classes: Sequence[Any], tasks: int | None, source: object) -> list[Sequence[Any]]:
+def deal(classes: Sequence[Any], tasks: int | None, source: object) -> list[Sequence[Any]]:
     most = len(classes) // 2
     if tasks is None or not 1 <= tasks <= most:
         fix = f"Pass --tasks with a number from 1 to {most}" if most else "Add a class"

@@ -211,7 +211,8 @@ def test_new_classes_without_labels_or_infer_task_get_a_warning():
 
 def test_the_discriminant_from_sums_is_the_one_from_all_samples(monkeypatch):
     monkeypatch.setattr(discriminant, "_STRIPE", 5)
-    monkeypatch.setattr(discriminant, "SHRINKAGE", 0)
+    monkeypatch.setattr(discriminant, "_shrinkage", lambda *_: 0)
+    monkeypatch.setattr(discriminant, "_kept_shares", lambda distances, _: torch.ones_like(distances))
     x, y = blobs(0, 300, noise=3)
     x = x @ torch.randn(12, 12, generator=torch.Generator().manual_seed(0)) + 20
     _, means, scatter, counts = discriminant.summarise(zip(x.split(70), y.split(70), strict=True))

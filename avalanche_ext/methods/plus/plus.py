@@ -4,6 +4,7 @@ What a task changes is stored with that task, and earlier tasks never read it. S
 finished task, on any model, and neither method needs a projection. For each task:
 
 1. before_training_exp  Start from the earlier task that helps most.                    related.py, starts.py
+                        On a pretrained model, start the head from the class means.     head_start.py
 2. each step            STILPlus keeps what related tasks knew.                         related.py, backward_transfer.py
                         OSNPlus learns a mask, with OSN's Eq. 1, 3, 8 and 9.            ../osn
 3. the last steps       Train through the rounding of the change.                       rounded_changes.py
@@ -28,6 +29,7 @@ from avalanche_ext.methods.osn.flat_minima import FlatMinima, MixupAlpha
 from avalanche_ext.methods.osn.masks import Subnetworks
 from avalanche_ext.methods.osn.partition import Partition
 from avalanche_ext.methods.plus.backward_transfer import MIN_HELD_OUT, MOST_HELD_OUT, BackwardTransfer, Rehearsal
+from avalanche_ext.methods.plus.head_start import HeadFromMeans
 from avalanche_ext.methods.plus.related import RelatedTasks
 from avalanche_ext.methods.plus.rounded_changes import RoundedChanges
 from avalanche_ext.methods.plus.starts import BestStart, DistilParent, FreshStart
@@ -42,6 +44,7 @@ class STILPlusPlugin(MethodPlugin):
 
     task_bytes: TaskBytes = None
     forward_transfer: Flag = True
+    head_from_means: Flag = True
     backward_transfer: Flag = False
     kept_samples: KeptSamples = 300
     blend: Flag = True
@@ -54,7 +57,7 @@ class STILPlusPlugin(MethodPlugin):
             warnings.warn("STILPlus measures no distances, so similarity_threshold has no effect.", stacklevel=2)
         related = RelatedTasks()
         start = BestStart(related) if self.forward_transfer else FreshStart()
-        parts: list[Part] = [related, start]
+        parts: list[Part] = [related, start, *[HeadFromMeans()] * self.head_from_means]
         if self.backward_transfer:
             held_out, rehearsal = HoldOut(MOST_HELD_OUT, MIN_HELD_OUT), Rehearsal(related, kept, self.blend)
             parts += [held_out, rehearsal, BackwardTransfer(held_out, related, rehearsal)]
@@ -72,6 +75,7 @@ class STILPlus(ContinualStrategy):
     :param task_bytes: The most that a task adds to `inference_bytes`. By default it is 4 bits per weight, plus the
         task's masks, biases and norm layers. A pretrained model's own weights come on top, once.
     :param forward_transfer: Start from the earlier task that helps most.
+    :param head_from_means: On a pretrained model, start a new head from the means of the task's classes.
     :param backward_transfer: Let earlier tasks adopt a related later task's weights where they gain by it. This changes
         their logits, and keeps labelled samples.
     :param kept_samples: With backward transfer, how many samples of each task are kept to rehearse, fewer past 16 MiB.
@@ -88,6 +92,7 @@ class STILPlus(ContinualStrategy):
         *,
         task_bytes: int | None = None,
         forward_transfer: bool = True,
+        head_from_means: bool = True,
         backward_transfer: bool = False,
         kept_samples: int = 300,
         blend: bool = True,
@@ -118,6 +123,7 @@ class OSNPlusPlugin(MethodPlugin):
 
     task_bytes: TaskBytes = None
     forward_transfer: Flag = True
+    head_from_means: Flag = True
     density: Share = 0.8
     score_lr: Amount = 0.01
     shared_fraction: ShareOrZero = 1.0
@@ -128,7 +134,8 @@ class OSNPlusPlugin(MethodPlugin):
 
     def parts(self) -> list[Part]:
         masks = InheritedSubnetworks(self.density, self.score_lr)
-        parts: list[Part] = [BestStart() if self.forward_transfer else FreshStart(), masks]
+        start = BestStart() if self.forward_transfer else FreshStart()
+        parts: list[Part] = [start, *[HeadFromMeans()] * self.head_from_means, masks]
         if self.shared_fraction:
             parts.append(Partition(masks, self.shared_fraction, old_inputs=None, moves_finished_tasks=False))
         if self.rho or self.mixup_weight:
@@ -142,6 +149,7 @@ class OSNPlus(ContinualStrategy):
     :param task_bytes: The most that a task adds to `inference_bytes`. By default it is 4 bits per weight, plus the
         task's masks, biases and norm layers. A pretrained model's own weights come on top, once.
     :param forward_transfer: Start from the earlier task that helps most.
+    :param head_from_means: On a pretrained model, start a new head from the means of the task's classes.
     :param density: The share of each layer's weights that a task uses (c of Eq. 1).
     :param score_lr: The learning rate of the scores that choose a task's weights.
     :param shared_fraction: The share of the inherited weights that the task may change.
@@ -158,6 +166,7 @@ class OSNPlus(ContinualStrategy):
         *,
         task_bytes: int | None = None,
         forward_transfer: bool = True,
+        head_from_means: bool = True,
         density: float = 0.8,
         score_lr: float = 0.01,
         shared_fraction: float = 1.0,

@@ -31,8 +31,9 @@ class RelatedTasks(Findings):
         if candidates := [
             other for other in task.earlier[-MAX_CANDIDATES:] if other != task.label and task.fits(other)
         ]:
-            batch, trials = task.data.labelled_sample(SAMPLES), (task.trial(of=other) for other in candidates)
-            skills = dict(zip(candidates, (_skill(task, trial, batch) for trial in trials), strict=True))
+            batch = task.data.labelled_sample(SAMPLES)
+            candidates = [other for other in candidates if _may_share_classes(task, other, batch)]
+            skills = {other: _skill(task, task.trial(of=other), batch) for other in candidates}
             self.skills = {other: skill for other, skill in skills.items() if skill > MIN_SKILL}
 
     def begin(self, task: CurrentTask) -> None:
@@ -45,9 +46,17 @@ class RelatedTasks(Findings):
         }
 
 
+def _may_share_classes(task: CurrentTask, other: int, batch: Batch) -> bool:
+    """A router knows each task's classes, which saves running a network that has learnt none of these."""
+    router = task.draft.finished.router
+    if router is None or not router.columns[other]["outputs"] or not task.passes.targets.are_classes(batch[1]):
+        return True
+    return not set(router.columns[other]["classes"]).isdisjoint(batch[1].tolist())
+
+
 def _skill(task: CurrentTask, trial: Trial, batch: Batch) -> float:
     if (logits := trial.class_scores(batch)) is not None:
-        return _kappa(logits, batch[1])
+        return kappa(logits, batch[1])
     if any(
         name not in trial.tensors or trial.tensors[name].shape != task.tensors[name].shape
         for name in task.names(Role.HEAD)
@@ -57,7 +66,7 @@ def _skill(task: CurrentTask, trial: Trial, batch: Batch) -> float:
     return 1 - trial.loss(batch) / untrained if untrained > 0 else 0
 
 
-def _kappa(logits: Tensor, y: Tensor) -> float:
+def kappa(logits: Tensor, y: Tensor) -> float:
     """Cohen's kappa: the accuracy above that of guessing with the same class frequencies."""
     predicted = logits.argmax(1)
     chance, accuracy = float((predicted[:, None] == y).float().mean()), float((predicted == y).float().mean())
