@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,15 +11,28 @@ from avalanche_ext.core import discriminant
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.router_features import candidate_features
 from avalanche_ext.engine.task import CurrentTask
-from avalanche_ext.inspection.nests import row_count
+from avalanche_ext.inspection.nests import logits_of, row_count
 from avalanche_ext.serving.router import Columns, Features, Router
 
 MAX_SAMPLES = 15_000
 BATCH, BLOCK = 256, 1024
 # A pretrained model's own features compete with the adapted ones until this many samples, or tasks, have judged them.
 JUDGING_SAMPLES, JUDGING_TASKS = 100, 5
+WEIGHING_SAMPLES = 1024
+ERROR_FLOOR = 0.005  # Smaller error rates on training samples do not show who is better.
+MIN_MARGIN = 1.0  # A network that is less sure than this has hardly been trained, and must not be scaled up.
 
 Sums = dict[str, Any]  # "means" and "counts" by task, and the "scatter" of all "rows" around their classes' means
+
+
+class _Added(NamedTuple):
+    """A task whose features have been added to the sums, and the first block of its samples."""
+
+    how: Features
+    classes: list[int]
+    rows: Tensor
+    places: Tensor  # of the rows' classes among `classes`
+    ranks: Tensor  # that the rows give their own classes among all
 
 
 class FitRouter(Part):
@@ -37,31 +50,30 @@ class FitRouter(Part):
         how, *rivals = [before.features] if before else candidate_features(task, self.size)
         for features in rivals:
             self.state["rival"] = {"features": features, "sums": {"means": {}}, "lead": 0.0, "judged": 0}
-        classes, ranks = _add(task, how, order, self.state)
+        added = _add(task, how, order, self.state)
         if "rival" in self.state:
-            how = self._after_contest(task, how, order, ranks)
-        known = {other: (c["classes"], c["outputs"]) for other, c in before.columns.items()} if before else {}
-        known[task.label] = classes, _class_scores(task)
-        columns = {
-            other: Columns(classes=known[other][0], weights=weights, biases=biases, outputs=known[other][1])
-            for other, (weights, biases) in _solved(self.state).items()
+            added = self._after_contest(task, order, added)
+        solved = _solved(self.state)
+        known = {**(before.columns if before else {}), task.label: _columns(task, order, added, *solved[task.label])}
+        columns: dict[int, Columns] = {
+            other: {**known[other], "weights": weights, "biases": biases} for other, (weights, biases) in solved.items()
         }
-        task.draft.keep_router(Router(how, columns))
+        task.draft.keep_router(Router(added.how, columns))
 
-    def _after_contest(self, task: CurrentTask, how: Features, order: Tensor, ranks: Tensor) -> Features:
-        """The features to go on with. The first task cannot judge, because the adapted ones were fitted to it."""
+    def _after_contest(self, task: CurrentTask, order: Tensor, added: _Added) -> _Added:
+        """Returns the kind to go on with. The first task cannot judge, because the adapted kind was fitted to it."""
         rival = self.state["rival"]
-        _, rivals_ranks = _add(task, rival["features"], order, rival["sums"])
+        rivals = _add(task, rival["features"], order, rival["sums"])
         if len(self.state["means"]) > 1:
-            rival["lead"] += float(rivals_ranks.reciprocal().sum() - ranks.reciprocal().sum())
-            rival["judged"] += len(ranks)
+            rival["lead"] += float(rivals.ranks.reciprocal().sum() - added.ranks.reciprocal().sum())
+            rival["judged"] += len(added.ranks)
         if rival["judged"] < JUDGING_SAMPLES and len(self.state["means"]) < JUDGING_TASKS:
-            return how
+            return added
         del self.state["rival"]
         if rival["lead"] <= 0:
-            return how
+            return added
         self.state = rival["sums"]
-        return rival["features"]
+        return rivals
 
     def forget(self, task: int) -> None:
         for sums in (self.state, self.state.get("rival", {}).get("sums", {})):
@@ -69,8 +81,7 @@ class FitRouter(Part):
             sums.get("counts", {}).pop(task, None)
 
 
-def _add(task: CurrentTask, how: Features, order: Tensor, sums: Sums) -> tuple[list[int], Tensor]:
-    """Adds the task to `sums`. Returns its classes, and the rank that some of its samples give their own class."""
+def _add(task: CurrentTask, how: Features, order: Tensor, sums: Sums) -> _Added:
     some: list[tuple[Tensor, Tensor]] = []
 
     def blocks() -> Iterator[tuple[Tensor, Tensor]]:
@@ -84,7 +95,8 @@ def _add(task: CurrentTask, how: Features, order: Tensor, sums: Sums) -> tuple[l
     sums["scatter"], sums["rows"] = sums.get("scatter", 0) + scatter, sums.get("rows", 0) + sum(counts)
     rows, y = some[0]
     places = torch.searchsorted(y.new_tensor(classes), y)
-    return classes, discriminant.left_out_ranks(rows, places, torch.cat([means, *others]), counts)
+    ranks = discriminant.left_out_ranks(rows, places, torch.cat([means, *others]), counts)
+    return _Added(how, classes, rows, places, ranks)
 
 
 def _solved(sums: Sums) -> dict[int, tuple[Tensor, Tensor]]:
@@ -114,7 +126,25 @@ def _blocks(task: CurrentTask, how: Features, order: Tensor) -> Iterator[tuple[T
         yield torch.cat([rows for rows, _ in pending]), torch.cat([y for _, y in pending])
 
 
-def _class_scores(task: CurrentTask) -> int:
-    logits = task.trial().class_scores(task.passes.example)
-    classes = task.draft.finished.outlines[task.label].classes
-    return 0 if logits is None else len(classes or logits.T)
+def _columns(task: CurrentTask, order: Tensor, added: _Added, weights: Tensor, biases: Tensor) -> Columns:
+    """Among the task's own classes, its network gets a larger vote the fewer errors it makes than the router."""
+    trial, classes = task.trial(), added.classes
+    example, named = trial.class_scores(task.passes.example), task.draft.finished.outlines[task.label].classes
+    outputs = 0 if example is None else len(named or example.T)
+    columns = Columns(classes=classes, weights=weights, biases=biases, outputs=outputs)
+    if example is None:
+        return columns
+    batches = task.data.batches_of(order[:WEIGHING_SAMPLES], BATCH)
+    logits, y = map(
+        torch.cat, zip(*((logits_of(trial.run(b))[:, classes].float(), b[1]) for b in batches), strict=True)
+    )
+    counted = task.passes.targets.counted(y) & logits.isfinite().all(1)
+    logits, y = logits[counted], y[counted]
+    errors = [
+        (added.rows @ weights.T + biases).argmax(1) != added.places,
+        y.new_tensor(classes)[logits.argmax(1)] != y,
+    ]
+    routers, networks = ((float(wrong.sum()) + 1) / (len(wrong) + 1) + ERROR_FLOOR for wrong in errors)
+    margins = (logits.amax(1) - logits.mean(1)).sort().values
+    margin = float(margins[len(margins) // 2]) if len(margins) else 0
+    return {**columns, "margin": max(margin, MIN_MARGIN), "vote": routers / networks}

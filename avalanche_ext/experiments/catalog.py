@@ -42,6 +42,7 @@ STRATEGIES = {
     ),
     "joint": Entry(f"{_BASELINES}.Naive"),
     "prototypes": Entry("avalanche_ext.experiments.prototypes.Prototypes"),
+    "router": Entry("avalanche_ext.experiments.router_alone.RouterAlone", ("pretrained", "head_from_means", *_ROUTING)),
     "naive": Entry(f"{_BASELINES}.Naive"),
     "ewc": Entry(f"{_BASELINES}.EWC", ("ewc_lambda", "mode", "decay_factor"), {"ewc_lambda": 100.0}),
     "lwf": Entry(f"{_BASELINES}.LwF", ("alpha", "temperature"), {"alpha": 1.0, "temperature": 2.0}),
@@ -56,7 +57,7 @@ STRATEGIES = {
 }
 _TITLES = {"stil+": "STILPlus", "osn+": "OSNPlus", "one-warm": "ONE, warm start", "one-rounded": "ONE, rounded"}
 _TITLES |= {"lwf": "LwF", "agem": "A-GEM", "packnet": "PackNet", "joint": "Joint", "naive": "Naive", "replay": "Replay"}
-_TITLES |= {"prototypes": "Class means"}
+_TITLES |= {"prototypes": "Class means", "router": "Our router alone"}
 TEXT_OPTIONS = ("similarity_rule", "mode")
 DEFAULT_STRATEGIES = ["stil", "osn", "stil+", "osn+", "one", "naive", "ewc", "lwf", "gem"]
 

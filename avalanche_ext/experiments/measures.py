@@ -9,6 +9,7 @@ from avalanche.training import plugins
 
 from avalanche_ext.core.tree import stored_bytes
 from avalanche_ext.datasets.batches import read
+from avalanche_ext.experiments.router_alone import RouterAlone
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.inspection.nests import to_device
@@ -19,6 +20,8 @@ def measures(strategy: Any, scored: list[Any]) -> dict[str, Any]:
     if not isinstance(strategy, ContinualStrategy):
         return dict(zip(("inference_bytes", "training_bytes"), stored_sizes(strategy), strict=True))
     found: dict[str, Any] = {"inference_bytes": strategy.inference_bytes(), "training_bytes": strategy.training_bytes()}
+    if isinstance(strategy, RouterAlone):
+        return found
     found["fullness"] = strategy.fullness()
     if hasattr(strategy.method, "capacity") and found["fullness"]:
         found["cap"] = strategy.method.capacity()

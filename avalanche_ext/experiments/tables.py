@@ -154,7 +154,8 @@ def title(group: Group) -> str:
 def _borrows_router(run: Record) -> bool:
     """A published method has no way to find a task, so its figure without labels is partly ours."""
     settings = run["settings"]
-    return bool(settings.get("options", {}).get("infer_task")) and settings.get("strategy") not in ("stil+", "osn+")
+    is_ours = settings.get("strategy") in ("stil+", "osn+", "router")
+    return bool(settings.get("options", {}).get("infer_task")) and not is_ours
 
 
 def _figures(groups: Sequence[Group]) -> list[str]:

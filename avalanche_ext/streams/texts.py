@@ -76,8 +76,8 @@ def from_csv(
     whole = [_with_test(by_task[name], f"{data}, task {name!r}" if name else data) for name in _sorted(by_task, "task")]
     if len({"valid" in splits for splits in whole}) > 1:
         raise InputError(f"Only some tasks of {data} have validation rows. Give all tasks some, or none.")
-    parts = [(splits, _sorted({name for own in splits.values() for name in own}, "class")) for splits in whole]
-    parts = list(first(parts, tasks)) if rows[0].task else [(whole[0], own) for own in deal(parts[0][1], tasks, data)]
+    named = [(splits, _sorted({name for own in splits.values() for name in own}, "class")) for splits in whole]
+    parts = first(named, tasks) if rows[0].task else [(whole[0], own) for own in deal(named[0][1], tasks, data)]
     ids = _token_ids([row.text for row in rows], tokenizer, max_tokens)
     return make_benchmark([_task(ids, splits, classes) for splits, classes in parts])
 

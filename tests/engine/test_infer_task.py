@@ -19,6 +19,7 @@ from avalanche_ext.core import discriminant, features
 from avalanche_ext.engine import checks, routing
 from avalanche_ext.errors import InputError, StateFileError
 from avalanche_ext.evaluation import ContinualMetrics
+from avalanche_ext.parts import Part
 from avalanche_ext.plugins import STILPlusPlugin
 from avalanche_ext.serving import router
 from tests.helpers import ALL, Headed, blobs, build, data_of, dataset, small_model, stream, trained
@@ -235,3 +236,59 @@ def test_a_strategys_own_forward_gets_the_inferred_task():
     strategy = trained(Own, tasks, **INFER)
     x, y = data_of(tasks[2])
     assert right(strategy.predict(x, 2), y) > 0.95
+
+
+class Overwrite(Part):
+    """Ends the first task with the given first layer."""
+
+    def __init__(self, weight):
+        self.weight = weight
+
+    def finish(self, task):
+        if not task.earlier:
+            task.tensors.assign({"0.weight": self.weight})
+
+
+@pytest.mark.parametrize("is_adapting_good", [True, False])
+def test_a_pretrained_model_is_routed_by_the_better_of_its_own_and_its_adapted_features(is_adapting_good, tmp_path):
+    def strategy():
+        model = nn.Sequential(nn.Linear(12, 12, bias=False), nn.Linear(12, 9))
+        model[0].weight.data = own.clone()
+        return build(ONE, model, **INFER, pretrained=True, extra_parts=[Overwrite(adapted)])
+
+    blind, sharp = torch.diag(torch.arange(12) < 2).float(), torch.eye(12)
+    own, adapted = (blind, sharp) if is_adapting_good else (sharp, blind)
+    (tasks, x, y), first, resumed = split(*THIRDS), strategy(), strategy()
+    first.train(tasks[0])
+    first.save(tmp_path / "state")
+    resumed.load(tmp_path / "state")
+    resumed.train(tasks[1:])
+    finished = resumed.method._finished
+    assert torch.equal(finished.router.features["values"]["0.weight"], sharp)
+    assert right(finished.router.by_class(finished.evidence(x)), y) > 0.95
+    assert resumed.training_bytes() < first.training_bytes()  # The other kind's sums are gone.
+
+
+@pytest.mark.parametrize("sizes", [[1] * 30, [3] * 30, [40] * 5 + [1] * 25, [40] * 25 + [1] * 5])
+def test_with_few_samples_the_discriminant_is_no_worse_than_the_class_means(sizes):
+    scales = torch.logspace(0, -1, 100)
+    centres, y = 0.7 * scales * torch.randn(30, 100), torch.arange(30).repeat_interleave(torch.tensor(sizes))
+    x, test = centres[y] + scales * torch.randn(len(y), 100), centres[:, None] + scales * torch.randn(30, 300, 100)
+    _, means, scatter, counts = discriminant.summarise([(x, y)])
+    weights, biases = discriminant.solve(scatter, len(y), means, counts)
+    ours, nearest = (
+        (scores.argmax(2) == torch.arange(30)[:, None]).float()
+        for scores in (test @ weights.T + biases, -torch.cdist(test, means[None]))
+    )
+    smallest = torch.tensor(sizes) == min(sizes)
+    assert ours.mean() > nearest.mean() and ours[smallest].mean() > nearest[smallest].mean()
+
+
+def test_a_row_is_ranked_against_its_classs_mean_without_it():
+    rows, places = torch.randn(41, 5), torch.cat([torch.arange(40) % 4, torch.tensor([4])])
+    means, expected = torch.stack([rows[places == place].mean(0) for place in range(5)]), []
+    for at, place in enumerate(places[:40]):
+        without = means.index_put((place,), rows[(places == place) & (torch.arange(41) != at)].mean(0))
+        cosines = torch.cosine_similarity(rows[at] - means.mean(0), without - means.mean(0))
+        expected.append(float((cosines >= cosines[place]).sum()))
+    assert discriminant.left_out_ranks(rows, places, means, [10] * 4 + [1]).tolist() == expected

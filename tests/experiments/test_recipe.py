@@ -9,12 +9,13 @@ from torch.utils.data import TensorDataset
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments.augmentation import randomly_cropped, randomly_flipped
+from avalanche_ext.experiments.building import build_model, build_stream
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.schedules import rate_share
 from avalanche_ext.experiments.settings import Job
 from avalanche_ext.models.pretrained import pretrained_classifier
 from avalanche_ext.streams import from_datasets
-from tests.helpers import blobs, matrices
+from tests.helpers import blobs, data_of, matrices
 from tests.helpers.data_files import write_images
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
@@ -128,3 +129,40 @@ def plain_datasets():
 def test_every_baseline_runs_on_plain_datasets(compare):
     status, runs = compare(f"--benchmark {__name__}.plain_datasets --strategies {BASELINES}")
     assert status == 0, [run.get("error") for run in runs]
+
+
+def test_shots_choose_so_many_samples_of_each_class_and_validation_takes_others():
+    def samples(experience):
+        return data_of(experience)[0].flatten(1), data_of(experience)[1].bincount().tolist()
+
+    (run,) = plan_runs(Job(strategies=["naive"], tasks=3, shots=[5, 1], test_shots=2, split="validation"))
+    stream = build_stream(run)
+    train, scored = (list(map(samples, part)) for part in (stream.train, stream.scored))
+    assert [counts for _, counts in train + scored] == [[count] * 10 for count in (5, 1, 1, 2, 2, 2)]
+    assert torch.cdist(train[0][0], scored[0][0]).min() > 0
+
+
+def test_scoring_only_the_learnt_tasks_gives_the_same_figures_but_for_fwt(compare):
+    (every,), (learnt,) = (compare(f"--strategies stil --evaluate {which}", which)[1] for which in ("all", "learnt"))
+    assert learnt["accuracy_matrix"] == [[every["accuracy_matrix"][0][0], None], every["accuracy_matrix"][1]]
+    assert learnt["fwt"] is None and learnt["forgetting"] == every["forgetting"]
+
+
+@pytest.mark.parametrize("scenario", ["task", "class", "domain"])
+def test_prototypes_are_the_nearest_class_means_by_the_cosine(scenario, compare):
+    _, (record,) = compare(f"--strategies prototypes --scenario {scenario}")
+    (run,) = plan_runs(Job(strategies=["prototypes"], tasks=2, scenario=scenario))
+    stream = build_stream(run)
+    model = build_model(run, stream).eval()
+    body = model.body if scenario == "task" else model[:-1]
+    x, y = map(torch.cat, zip(*map(data_of, stream.train[scenario == "task" :]), strict=True))
+    means = torch.stack([body(x[y == label]).mean(0) for label in y.unique()])
+    x, y = data_of(stream.scored[1])
+    nearest = torch.cosine_similarity(body(x)[:, None], means, dim=2).argmax(1)
+    assert record["accuracy_matrix"][1][1] == pytest.approx(float((nearest == y).float().mean()))
+
+
+def test_the_router_row_is_stil_plus_without_its_networks(compare):
+    _, (whole, alone) = compare("--strategies stil+ router --scenario class --set router_size=100 optimizer=adam")
+    assert alone["acc"] == pytest.approx(whole["router_acc"]) and alone["inference_bytes"] < 20 * 100 * 5
+    assert compare("--strategies router", "with labels")[0] == 2

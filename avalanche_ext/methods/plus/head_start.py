@@ -53,7 +53,7 @@ def _through_head(task: CurrentTask, head: str) -> tuple[Tensor, Tensor, Tensor]
             received.clear()
             logits, y = logits_of(trial.run(batch)), batch[1]
             has_one_row_each = len(received) == 1 and received[0].shape[:-1] == y.shape
-            if not has_one_row_each or logits.shape != (len(y), len(layer.weight)):
+            if not has_one_row_each or logits.shape != (len(y), layer.out_features):
                 return None
             counted = (y >= 0) & (y < logits.shape[1]) & task.passes.targets.counted(y)
             found.append((received[0][counted].float(), logits[counted], y[counted]))
