@@ -11,6 +11,7 @@ from avalanche_ext.core.devices import on_solving_device
 
 MIN_SHRINKAGE, PRIOR_SAMPLES_PER_FEATURE, FOR_UNEVEN = 0.01, 0.5, 100
 MIN_SIGNAL = 0.05
+MAX_LEAD = 20  # Means of few samples lie far apart by chance alone, so scores with larger leads are scaled down.
 _STRIPE = 512
 
 
@@ -59,7 +60,16 @@ def solve(scatter: Tensor, rows: int, means: Tensor, counts: Sequence[float]) ->
     # The first factor gives back the average variance, which the shrinkage has raised.
     weights = (1 + shrinkage) * kept[:, None] * weights
     biases = -weights @ centre - (1 + shrinkage) * kept.square() * distances / 2
-    return weights.to(device), biases.to(device)
+    scale = (MAX_LEAD / _usual_lead(torch.addmm(biases, means, weights.T)).clamp(min=MAX_LEAD)).to(device)
+    return scale * weights.to(device), scale * biases.to(device)
+
+
+def _usual_lead(scores: Tensor) -> Tensor:
+    """From each class's scores at each class's mean: by how much the median class leads its nearest rival."""
+    if len(scores) == 1:
+        return scores.new_zeros(())
+    leads = scores.diagonal() - scores.clone().fill_diagonal_(-torch.inf).amax(1)
+    return leads.sort().values[len(leads) // 2]
 
 
 def _shrinkage(width: int, degrees_of_freedom: int, counts: Sequence[float]) -> float:

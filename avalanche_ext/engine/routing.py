@@ -19,6 +19,8 @@ BATCH, BLOCK = 256, 1024
 # A pretrained model's own features compete with the adapted ones until this many samples, or tasks, have judged them.
 JUDGING_SAMPLES, JUDGING_TASKS = 100, 5
 WEIGHING_SAMPLES = 1024
+NETWORK_TRUST = 2
+VOTE, PRETRAINED_VOTE = 2, 12  # Training errors understate what a network adds to the pretrained model that it adapts.
 ERROR_FLOOR = 0.005  # Smaller error rates on training samples do not show who is better.
 MIN_MARGIN = 1.0  # A network that is less sure than this has hardly been trained, and must not be scaled up.
 
@@ -127,7 +129,9 @@ def _blocks(task: CurrentTask, how: Features, order: Tensor) -> Iterator[tuple[T
 
 
 def _columns(task: CurrentTask, order: Tensor, added: _Added, weights: Tensor, biases: Tensor) -> Columns:
-    """Among the task's own classes, its network gets a larger vote the fewer errors it makes than the router."""
+    """The task's network is trusted less with fewer samples, and not at all with one a class. Among its own classes,
+    its vote is the larger the fewer errors it makes than the router.
+    """
     trial, classes = task.trial(), added.classes
     example, named = trial.class_scores(task.passes.example), task.draft.finished.outlines[task.label].classes
     outputs = 0 if example is None else len(named or example.T)
@@ -147,4 +151,7 @@ def _columns(task: CurrentTask, order: Tensor, added: _Added, weights: Tensor, b
     routers, networks = ((float(wrong.sum()) + 1) / (len(wrong) + 1) + ERROR_FLOOR for wrong in errors)
     margins = (logits.amax(1) - logits.mean(1)).sort().values
     margin = float(margins[len(margins) // 2]) if len(margins) else 0
-    return {**columns, "margin": max(margin, MIN_MARGIN), "vote": routers / networks}
+    reliability = max(0, 1 - len(classes) / len(added.rows))
+    trust = reliability * NETWORK_TRUST * max(0, 1 - 2 / len(classes))  # Of two classes, any input looks like one.
+    vote = reliability * (PRETRAINED_VOTE if task.pretrained else VOTE) * routers / networks
+    return {**columns, "margin": max(margin, MIN_MARGIN), "trust": trust, "vote": vote}

@@ -22,7 +22,7 @@ class WithoutNetworks(Part):
     def after_storing(self, task: CurrentTask) -> None:
         router = task.draft.finished.router
         assert router is not None
-        columns: dict[int, Columns] = {label: {**own, "vote": 0.0} for label, own in router.columns.items()}
+        columns: dict[int, Columns] = {label: {**own, "vote": 0} for label, own in router.columns.items()}
         task.draft.keep_router(replace(router, columns=columns))
 
 

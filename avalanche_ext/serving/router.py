@@ -18,9 +18,6 @@ from avalanche_ext.inspection.nests import Nest, logits_of
 # Gaussians of many dimensions are far too sure of themselves.
 TRUST = 0.35
 MAX_TASKS_RUN = 3
-# What a network adds to a class's log-odds if it is as sure as on its training samples. Being surer counts for no more,
-# because inputs far from a task can give huge logits.
-NETWORK_BONUS = 2
 MIN_PROBABILITY = 0.01
 
 
@@ -41,9 +38,10 @@ class Columns(TypedDict):
     weights: Tensor
     biases: Tensor
     outputs: int  # the width of the task's logits, or 0 if they are no scores of its classes
-    # Files of version 0.2 lack these two.
+    # Files of version 0.2 lack these three.
     margin: NotRequired[float]  # how far the network's top logit usually lies above the mean of the task's logits
-    vote: NotRequired[float]  # the network's weight among the task's own classes, where 1 is the usual weight
+    trust: NotRequired[float]  # what a logit of that height may add to the task's log-odds
+    vote: NotRequired[float]  # and what it adds to a class's, among the task's own
 
 
 def described(how: Features, x: Nest, embed: Callable[[], list[Tensor]]) -> Tensor:
@@ -55,14 +53,15 @@ def described(how: Features, x: Nest, embed: Callable[[], list[Tensor]]) -> Tens
         return features.expanded((raw - how["centre"]) / how["scale"], how["size"])
 
 
-def _with_network(routed: Tensor, said: Tensor, columns: Columns) -> Tensor:
+def _with_network(routed: Tensor, said: Tensor, columns: Columns, trust: float) -> Tensor:
     """One task's log-probabilities from the router, `routed`, once its network has `said` its logits.
 
     A network is less sure of another task's input, so it first moves the task's probability. Then that is shared out.
     """
     if "vote" in columns:
-        bonus = NETWORK_BONUS / columns["margin"] * (said - said.mean(1, keepdim=True))
-        for_task, for_class = routed + bonus.clamp(max=NETWORK_BONUS), routed + columns["vote"] * bonus
+        sureness = (said - said.mean(1, keepdim=True)) / columns["margin"]
+        # Being surer than usual does not count for the task, because inputs far from it can give huge logits.
+        for_task, for_class = routed + trust * sureness.clamp(max=1), routed + columns["vote"] * sureness
     else:  # A task of version 0.2 goes on predicting as it did.
         for_task, for_class = routed + said.log_softmax(1) + math.log(said.shape[1]), said + routed.softmax(1).log1p()
     return for_task.logsumexp(1, keepdim=True) + for_class.log_softmax(1)
@@ -99,11 +98,15 @@ class Router:
         likeliest, places = by_task.topk(min(MAX_TASKS_RUN, len(tasks)))
         is_run = likeliest >= likeliest[:, :1] + math.log(MIN_PROBABILITY)
         scores = evidence.clone()
+        # All tasks get the same trust, since a more trusted one would take the others' inputs.
+        trust = min((columns["trust"] for columns in self.columns.values() if "trust" in columns), default=0)
         for at in places[is_run].unique().tolist():
             own, columns = ((places == at) & is_run).any(1).nonzero().flatten(), self.columns[tasks[at]]
             if columns.get("vote") != 0:
                 said = logits_of(run(own, tasks[at]))[:, columns["classes"]].float()
-                scores[own, at, : said.shape[1]] = _with_network(evidence[own, at, : said.shape[1]], said, columns)
+                scores[own, at, : said.shape[1]] = _with_network(
+                    evidence[own, at, : said.shape[1]], said, columns, trust
+                )
         return self.by_class(scores - scores.logsumexp((1, 2), keepdim=True))
 
     def by_class(self, scores: Tensor) -> Tensor:

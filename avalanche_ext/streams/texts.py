@@ -101,6 +101,7 @@ def _read(path: Path, text: str, label: str, task: str | None) -> Iterator[_Row]
         if any(cells[len(header) :]):
             raise InputError(f"{where} has more cells than the first line. Put a text with commas in quotes.")
         found = {role: cells[at] if at < len(cells) else "" for role, at in columns.items()}
+        found |= {role: " ".join(cell.split()) for role, cell in found.items() if role != "text"}
         if empty := [role for role, cell in found.items() if not cell]:
             raise InputError(f"{where} has no {wanted[empty[0]]}. Fill that cell, or remove the line.")
         if all(cell.casefold() == names[columns[role]] for role, cell in found.items()):

@@ -212,6 +212,7 @@ def test_new_classes_without_labels_or_infer_task_get_a_warning():
 
 def test_the_discriminant_from_sums_is_the_one_from_all_samples(monkeypatch):
     monkeypatch.setattr(discriminant, "_STRIPE", 5)
+    monkeypatch.setattr(discriminant, "MAX_LEAD", 1e9)
     monkeypatch.setattr(discriminant, "_shrinkage", lambda *_: 0)
     monkeypatch.setattr(discriminant, "_kept_shares", lambda distances, _: torch.ones_like(distances))
     x, y = blobs(0, 300, noise=3)

@@ -74,6 +74,13 @@ def test_a_doubtful_file_is_refused_with_the_cause(content, message, read):
         read(content)
 
 
+def test_a_label_is_the_same_with_any_kind_of_space(read):
+    assert read(CLEAN.replace("x,train", "x 1,train").replace("x,test", "x\xa01,test")).parts[0].test.y.tolist() == [
+        0,
+        1,
+    ]
+
+
 def test_a_column_makes_the_tasks_and_a_fifth_is_for_testing(read):
     lines = [f"so a,{label},t{task}" for task, labels in ((10, "xyz"), (2, "xw")) for label in labels * 5]
     parts = read("\n".join(["text,label,domain", *lines]), tasks=None, task="domain").parts
