@@ -97,7 +97,7 @@ def test_commands_are_accepted(page, tmp_path, monkeypatch):
     for command in re.findall(r"avalanche-ext ((?:compare|report) [^`\n]+)", text):
         arguments = cli._parser().parse_args(shlex.split(command, comments=True))
         if arguments.command == "compare":
-            Path(arguments.data or ".").mkdir(exist_ok=True)
+            Path(arguments.data or ".").mkdir(parents=True, exist_ok=True)
             assert plan_runs(cli.read_job(arguments))
 
 
@@ -126,6 +126,7 @@ def in_effect(run, tasks):
 def test_a_result_s_command_still_gives_its_settings(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("data").mkdir()
+    Path("data", "clinc150.csv").touch()
     content = json.loads(path.read_text())
     command = f"{content['command']} {write_docs.REPEAT_WITH.get(path.parent.name, '')}"
     job = cli.read_job(cli._parser().parse_args(shlex.split(command)[1:]))
