@@ -59,7 +59,7 @@ class ContinualMetrics(PluginMetric):
             "BWT": scores.bwt(matrix),
             "FWT": scores.fwt(matrix, initial),
             "FWT_vs_ONE": scores.fwt_vs_one(matrix, [known.get(column) for column in columns]),
-            "AIA": scores.incremental_acc(matrix),
+            "AIA": scores.average_incremental_acc(matrix),
             "Forgetting": scores.forgetting(matrix),
             "score_matrix" if self.score else "accuracy_matrix": matrix,
         }

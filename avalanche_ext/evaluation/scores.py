@@ -29,7 +29,7 @@ def fwt_vs_one(matrix: Sequence[Row], separate: Row | None) -> float | None:
     return _mean_difference((matrix[task][task], separate[task]) for task in range(1, len(matrix)) if separate)
 
 
-def incremental_acc(matrix: Sequence[Row]) -> float | None:
+def average_incremental_acc(matrix: Sequence[Row]) -> float | None:
     """Rebuffi et al.'s average incremental accuracy: the mean of ACC after the first task, the second, and so on."""
     return _mean_difference((acc(matrix[:tasks]), 0.0) for tasks in range(1, len(matrix) + 1))
 

@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a result folder, or a result file")
     report.add_argument("--out", type=Path, default=Path("report"), help="where to write (default: report)")
     report.add_argument("--reference", help="the strategy that differences are taken from (default: one, or the first)")
-    figures = "acc, bwt, fwt, incremental_acc, forgetting, train_seconds, inference_bytes, seeds, difference"
+    figures = "acc, bwt, fwt, average_incremental_acc, forgetting, train_seconds, inference_bytes, seeds, difference"
     report.add_argument("--columns", nargs="+", metavar="FIGURE", help=f"the tables' columns, such as {figures}")
     report.add_argument(
         "--rows", nargs="+", metavar="STRATEGY[:NAME]", help="the rows in order, such as ewc stil+:Ours"

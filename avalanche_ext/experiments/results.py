@@ -52,7 +52,10 @@ def new_record(run: Run, initial: scores.Row, matrix: Sequence[scores.Row], seco
 def _with_matrix_figures(record: Record) -> Record:
     """Older files lack these two, which follow from the matrix alone."""
     matrix = record["accuracy_matrix"] if is_finished(record) else []
-    return record | {"incremental_acc": scores.incremental_acc(matrix), "forgetting": scores.forgetting(matrix)}
+    return record | {
+        "average_incremental_acc": scores.average_incremental_acc(matrix),
+        "forgetting": scores.forgetting(matrix),
+    }
 
 
 def is_finished(record: Record) -> bool:

@@ -20,7 +20,7 @@ COLUMNS = {
     "bwt": ("BWT", 100, 2),
     "fwt": ("FWT", 100, 2),
     "fwt_vs_one": ("FWT vs ONE", 100, 2),
-    "incremental_acc": ("AIA %", 100, 2),
+    "average_incremental_acc": ("AIA %", 100, 2),
     "forgetting": ("Forgetting", 100, 2),
     "train_seconds": ("Seconds", 1, 1),
     "inference_bytes": ("Inference kB", 1e-3, 0),
@@ -139,7 +139,7 @@ def _with_interval(mean: float, half: float | None) -> str:
 def paper_columns(groups: Sequence[Group]) -> list[str]:
     """As many as fit one column of a two-column paper: the field's usual figures, with or without task labels."""
     has_labels = all("scenario" not in run["settings"] for group in groups for run in group.runs.values())
-    return ["acc", "bwt", "inference_bytes"] if has_labels else ["acc", "incremental_acc", "forgetting"]
+    return ["acc", "bwt", "inference_bytes"] if has_labels else ["acc", "average_incremental_acc", "forgetting"]
 
 
 def title(group: Group) -> str:

@@ -68,11 +68,11 @@ def test_scores_of_a_hand_worked_matrix():
     assert scores.bwt(matrix) == pytest.approx((-0.3 + 0.1) / 2)
     assert scores.fwt(matrix, [0.1, 0.1, 0.1]) == pytest.approx((0.1 + 0.3) / 2)
     assert scores.fwt_vs_one(matrix, [0.5, 0.6, 0.7]) == pytest.approx((0.1 + 0.3) / 2)
-    assert scores.incremental_acc(matrix) == pytest.approx((0.9 + 0.75 + 0.8) / 3)
+    assert scores.average_incremental_acc(matrix) == pytest.approx((0.9 + 0.75 + 0.8) / 3)
     assert scores.forgetting([[0.5, 0.9, 0.1], *matrix[1:]]) == pytest.approx((0.2 - 0.1) / 2)
 
 
 def test_undefined_scores_are_none():
     assert scores.bwt([[0.9]]) is scores.fwt([[0.9]], [0.1]) is scores.acc([]) is None
-    assert scores.forgetting([[0.9]]) is scores.incremental_acc([[None, None], [0.5, 0.5]]) is None
+    assert scores.forgetting([[0.9]]) is scores.average_incremental_acc([[None, None], [0.5, 0.5]]) is None
     assert scores.bwt([[None, None], [0.5, 0.5]]) is scores.fwt_vs_one([[1, 1], [1, 1]], None) is None
