@@ -15,8 +15,8 @@ from avalanche_ext.core.tree import Values
 from avalanche_ext.inspection.heads import ABSENT_CLASS, merge
 from avalanche_ext.inspection.nests import Nest, logits_of
 
-# Gaussians of many dimensions are far too sure of themselves.
-TRUST = 0.35
+# Scales down the discriminant's overconfident logits.
+LOGIT_SCALE = 0.35
 MAX_TASKS_RUN = 3
 MIN_PROBABILITY = 0.01
 
@@ -53,18 +53,22 @@ def described(how: Features, x: Nest, embed: Callable[[], list[Tensor]]) -> Tens
         return features.expanded((raw - how["centre"]) / how["scale"], how["size"])
 
 
-def _with_network(routed: Tensor, said: Tensor, columns: Columns, trust: float) -> Tensor:
+def _with_network(routed: Tensor, said: Tensor, columns: Columns, trust: float, vote: float) -> Tensor:
     """One task's log-probabilities from the router, `routed`, once its network has `said` its logits.
 
     A network is less sure of another task's input, so it first moves the task's probability. Then that is shared out.
+    How high the task's best class ends depends on the `trust` and `vote` that all tasks have, so that none is favoured.
+    Which class that is depends on the task's own vote.
     """
-    if "vote" in columns:
-        sureness = (said - said.mean(1, keepdim=True)) / columns["margin"]
-        # Being surer than usual does not count for the task, because inputs far from it can give huge logits.
-        for_task, for_class = routed + trust * sureness.clamp(max=1), routed + columns["vote"] * sureness
-    else:  # A task of version 0.2 goes on predicting as it did.
-        for_task, for_class = routed + said.log_softmax(1) + math.log(said.shape[1]), said + routed.softmax(1).log1p()
-    return for_task.logsumexp(1, keepdim=True) + for_class.log_softmax(1)
+    if "vote" not in columns:  # A task of version 0.2 goes on predicting as it did.
+        agreed = (routed + said.log_softmax(1)).logsumexp(1, keepdim=True) + math.log(said.shape[1])
+        return agreed + (said + routed.softmax(1).log1p()).log_softmax(1)
+    sureness = (said - said.mean(1, keepdim=True)) / columns["margin"]
+    # Being surer than usual does not count for the task, because inputs far from it can give huge logits.
+    of_task = (routed + trust * sureness.clamp(max=1)).logsumexp(1, keepdim=True)
+    of_best_class = of_task + (routed + vote * sureness).log_softmax(1).amax(1, keepdim=True)
+    votes = routed + columns["vote"] * sureness
+    return of_best_class + votes - votes.amax(1, keepdim=True)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,7 +86,7 @@ class Router:
     def evidence(self, rows: Tensor) -> Tensor:
         """Log-probabilities as (rows, tasks, a task's classes). Places that a task lacks are minus infinity."""
         weights, biases, _ = self._table
-        scores = TRUST * torch.addmm(biases.flatten(), rows, weights.T)
+        scores = LOGIT_SCALE * torch.addmm(biases.flatten(), rows, weights.T)
         return scores.log_softmax(1).unflatten(1, biases.shape)
 
     def combine(self, evidence: Tensor, run: Callable[[Tensor, int], Nest]) -> Nest:
@@ -98,15 +102,14 @@ class Router:
         likeliest, places = by_task.topk(min(MAX_TASKS_RUN, len(tasks)))
         is_run = likeliest >= likeliest[:, :1] + math.log(MIN_PROBABILITY)
         scores = evidence.clone()
-        # All tasks get the same trust, since a more trusted one would take the others' inputs.
-        trust = min((columns["trust"] for columns in self.columns.values() if "trust" in columns), default=0)
+        weighed = [(columns["trust"], columns["vote"]) for columns in self.columns.values() if "vote" in columns]
+        least = list(map(min, zip(*weighed, strict=True))) or [0, 0]
         for at in places[is_run].unique().tolist():
             own, columns = ((places == at) & is_run).any(1).nonzero().flatten(), self.columns[tasks[at]]
             if columns.get("vote") != 0:
                 said = logits_of(run(own, tasks[at]))[:, columns["classes"]].float()
-                scores[own, at, : said.shape[1]] = _with_network(
-                    evidence[own, at, : said.shape[1]], said, columns, trust
-                )
+                routed = evidence[own, at, : said.shape[1]]
+                scores[own, at, : said.shape[1]] = _with_network(routed, said, columns, *least)
         return self.by_class(scores - scores.logsumexp((1, 2), keepdim=True))
 
     def by_class(self, scores: Tensor) -> Tensor:

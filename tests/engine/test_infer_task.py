@@ -293,3 +293,14 @@ def test_a_row_is_ranked_against_its_classs_mean_without_it():
         cosines = torch.cosine_similarity(rows[at] - means.mean(0), without - means.mean(0))
         expected.append(float((cosines >= cosines[place]).sum()))
     assert discriminant.left_out_ranks(rows, places, means, [10] * 4 + [1]).tolist() == expected
+
+
+def test_a_trusted_network_takes_no_inputs_from_a_task_whose_network_is_not_used():
+    def columns(classes, vote):
+        flat = {"weights": torch.zeros(3, 1), "biases": torch.zeros(3), "outputs": 6}
+        return {"classes": classes, "margin": 1, "trust": vote, "vote": vote, **flat}
+
+    both = router.Router({}, {0: columns([0, 1, 2], 20), 1: columns([3, 4, 5], 0)})
+    evidence = torch.tensor([[[0.15, 0.15, 0.15], [0.25, 0.15, 0.15]], [[0.3, 0.2, 0.1], [0.2, 0.1, 0.1]]]).log()
+    scores = both.combine(evidence, lambda rows, _: torch.eye(6)[[1]].expand(len(rows), 6))
+    assert scores.argmax(1).tolist() == [3, 1]
