@@ -209,7 +209,8 @@ def build_model(run: Run, stream: Stream) -> nn.Module:
     if (is_pretrained or run.model in catalog.MODELS) and run.heads == "per-task":
         assert isinstance(model, nn.Sequential)
         return MultiHead(model[:-1], cast(nn.Linear, model[-1]).in_features, stream.classes)
-    is_baseline = catalog.STRATEGIES.get(run.strategy, catalog.Entry("")).path.startswith(baselines.__name__)
+    path = catalog.STRATEGIES.get(run.strategy, catalog.Entry("")).path
+    is_baseline = path.startswith(baselines.__name__) or run.strategy == "prototypes"
     return baselines.giving_logits(model) if is_baseline else model
 
 

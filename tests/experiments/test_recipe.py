@@ -24,7 +24,7 @@ CONFIGS = {
     "dinov2": transformers.Dinov2Config(image_size=16, patch_size=4, **SIZES),
     "resnet": transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1]),
 }
-BASELINES = "naive joint ewc lwf gem agem replay@mem_size=8 der@mem_size=8 si mas"
+BASELINES = "prototypes naive joint ewc lwf gem agem replay@mem_size=8 der@mem_size=8 si mas"
 
 
 def saved(kind, folder):
