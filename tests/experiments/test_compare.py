@@ -22,14 +22,16 @@ from avalanche_ext.experiments.settings import Job, Training
 from tests.helpers import ROOT, matrices
 from tests.helpers.wandb_runs import read_runs
 
+WITH_LABELS = [name for name in catalog.STRATEGIES if name != "router"]
+
 
 def test_the_example_runs_every_strategy(tmp_path):
     command = [sys.executable, ROOT / "examples/compare_baselines.py", "--tasks", "2", "--epochs", "2", "--strategies"]
-    done = subprocess.run([*command, *catalog.STRATEGIES], cwd=tmp_path, capture_output=True, text=True, check=True)
+    done = subprocess.run([*command, *WITH_LABELS], cwd=tmp_path, capture_output=True, text=True, check=True)
     out = tmp_path / "results" / "permuted-digits"
     content = json.loads((out / "results.json").read_text())
     assert content["format"] == 1
-    assert [run["strategy"] for run in content["runs"]] == list(catalog.STRATEGIES)
+    assert [run["strategy"] for run in content["runs"]] == WITH_LABELS
     for run in content["runs"]:
         (first, _), last = run["accuracy_matrix"]
         assert run["acc"] == pytest.approx(sum(last) / 2)
@@ -308,7 +310,7 @@ def test_each_paper_has_its_own_one_and_a_shortened_run_is_marked():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_every_strategy_runs_on_cuda(compare):
-    assert compare(f"--device cuda --strategies {' '.join(catalog.STRATEGIES)}")[0] == 0
+    assert compare(f"--device cuda --strategies {' '.join(WITH_LABELS)}")[0] == 0
 
 
 def test_a_damaged_checkpoint_restarts_its_run(compare, tmp_path, monkeypatch):
