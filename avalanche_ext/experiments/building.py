@@ -139,7 +139,7 @@ def build_stream(run: Run) -> Stream:
     if run.statistics == "batch":  # A batch of one class would be normalised into nonsense.
         scored = _shuffled(scored)
     example = train[0].dataset[0][0]
-    has_tokens = example.dim() == 1 and not example.is_floating_point()
+    has_tokens = isinstance(example, torch.Tensor) and example.dim() == 1 and not example.is_floating_point()
     return Stream(train, scored[: len(train)], tuple(example.shape), class_count, has_tokens)
 
 
