@@ -34,7 +34,6 @@ class _Added(NamedTuple):
     classes: list[int]
     rows: Tensor
     places: Tensor  # of the rows' classes among `classes`
-    ranks: Tensor  # that the rows give their own classes among all
 
 
 class FitRouter(Part):
@@ -67,8 +66,9 @@ class FitRouter(Part):
         rival = self.state["rival"]
         rivals = _add(task, rival["features"], order, rival["sums"])
         if len(self.state["means"]) > 1:
-            rival["lead"] += float(rivals.ranks.reciprocal().sum() - added.ranks.reciprocal().sum())
-            rival["judged"] += len(added.ranks)
+            theirs, ours = _ranks(task.label, rivals, rival["sums"]), _ranks(task.label, added, self.state)
+            rival["lead"] += float(theirs.reciprocal().sum() - ours.reciprocal().sum())
+            rival["judged"] += len(ours)
         if rival["judged"] < JUDGING_SAMPLES and len(self.state["means"]) < JUDGING_TASKS:
             return added
         del self.state["rival"]
@@ -92,13 +92,16 @@ def _add(task: CurrentTask, how: Features, order: Tensor, sums: Sums) -> _Added:
             yield block
 
     classes, means, scatter, counts = discriminant.summarise(blocks())
-    others = [kept for other, kept in sums["means"].items() if other != task.label]
     sums["means"][task.label], sums.setdefault("counts", {})[task.label] = means, counts
     sums["scatter"], sums["rows"] = sums.get("scatter", 0) + scatter, sums.get("rows", 0) + sum(counts)
     rows, y = some[0]
-    places = torch.searchsorted(y.new_tensor(classes), y)
-    ranks = discriminant.left_out_ranks(rows, places, torch.cat([means, *others]), counts)
-    return _Added(how, classes, rows, places, ranks)
+    return _Added(how, classes, rows, torch.searchsorted(y.new_tensor(classes), y))
+
+
+def _ranks(label: int, added: _Added, sums: Sums) -> Tensor:
+    """The rank that each of a task's rows gives its own class, among the classes of all tasks."""
+    means = [sums["means"][label], *(kept for other, kept in sums["means"].items() if other != label)]
+    return discriminant.left_out_ranks(added.rows, added.places, torch.cat(means), sums["counts"][label])
 
 
 def _solved(sums: Sums) -> dict[int, tuple[Tensor, Tensor]]:

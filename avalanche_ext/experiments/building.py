@@ -68,11 +68,12 @@ def build_benchmark(run: Run, seed: int) -> Any:
 
 
 def tokenizer_of(run: Run) -> str | None:
-    if run.benchmark != "texts" or "tokenizer" in run.benchmark_args:
+    if run.benchmark != "texts":
         return None
-    if run.data is None or not catalog.is_hub_model(run.model or ""):
+    is_given = "tokenizer" in run.benchmark_args
+    if run.data is None or not (is_given or catalog.is_hub_model(run.model or "")):
         raise InputError("--benchmark texts needs --data with a CSV file, and --model with a text model on the Hub.")
-    return run.model
+    return None if is_given else run.model
 
 
 @lru_cache(maxsize=1)

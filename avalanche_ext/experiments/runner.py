@@ -1,7 +1,9 @@
 """One run: train task after task, and measure every task after each."""
 
+import ctypes
 import errno
 import json
+import platform
 import shutil
 import time
 import warnings
@@ -29,6 +31,7 @@ from avalanche_ext.hosts.strategy import ContinualStrategy
 
 # A run younger than this is quicker to repeat than to keep saving.
 SAVE_AFTER_SECONDS = 5
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, KEPT_BYTES = -1, -3, 2**30  # The first two are from glibc's malloc.h.
 
 
 def finished_record(run: Run, folder: Path) -> Record | None:
@@ -42,6 +45,15 @@ def _unfinished_path(run: Run, folder: Path) -> Path:
     return folder / f"unfinished-{run.key}.json"
 
 
+def _prepare_process(run: Run) -> None:
+    torch.set_num_threads(run.threads)
+    torch.set_flush_denormal(True)  # Adam's averages for dead units decay into denormals, which are slow.
+    if run.device == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Otherwise glibc gives large tensors back to the system, and every step pays for fresh pages.
+        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, KEPT_BYTES)
+
+
 def execute(run: Run, folder: Path, separate: list[float] | None, project: str | None, progress: bool) -> Record:
     """The record of `run`: stored, resumed or new. A failure is a record too, and is tried again next time."""
     path = folder / "runs" / f"{run.key}.json"
@@ -52,8 +64,7 @@ def execute(run: Run, folder: Path, separate: list[float] | None, project: str |
         if record is not None and (project is None or record.get("wandb_project") == project):
             return record
         try:
-            torch.set_num_threads(run.threads)
-            torch.set_flush_denormal(True)  # Adam's averages for dead units decay into denormals, which are slow.
+            _prepare_process(run)
             runner = _Runner(run, path.with_suffix(""), _unfinished_path(run, folder), separate, progress)
             record = runner.finish(record, project, folder) | {"key": run.key}  # as planned, before automatic choices
         except (DivergedError, InputError) as error:

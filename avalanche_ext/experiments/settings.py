@@ -19,6 +19,11 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+ONE_OR_MANY = BeforeValidator(_listed)
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
 Seed = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
@@ -59,7 +64,7 @@ class Training(Settings):
     weight_decay: Amount = 0
     schedule: Literal["cosine", "constant", "step", "plateau"] = "cosine"
     warm_up: Annotated[Amount, Field(lt=1)] = 0
-    milestones: list[Annotated[Amount, Field(gt=0, lt=1)]] = [0.5, 0.75]
+    milestones: Annotated[list[Annotated[Amount, Field(gt=0, lt=1)]], ONE_OR_MANY] = [0.5, 0.75]
     step_factor: Annotated[Amount, Field(gt=0, le=1)] = 0.1
     plateau_epochs: Count = 6
     plateau_factor: Annotated[Amount, Field(gt=1)] = 2
@@ -75,11 +80,6 @@ class Training(Settings):
     @classmethod
     def _known_model(cls, name: str | None) -> str | None:
         return name if not name or catalog.is_hub_model(name) else _known("model", name, catalog.MODELS)
-
-    @field_validator("milestones", mode="before")
-    @classmethod
-    def _one_or_many_milestones(cls, value: Any) -> Any:
-        return [value] if isinstance(value, int | float) else value
 
     @model_validator(mode="after")
     def _every_setting_has_an_effect(self) -> Self:
@@ -101,7 +101,7 @@ class Shared(Settings):
     benchmark_args: dict[str, Any] = Field({}, description="further arguments of the benchmark, such as image_size=64")
     data: str | None = Field(None, description="the data folder or .npz archive; without it, data is downloaded")
     tasks: Annotated[Count, Field(le=MAX_TASKS)] | None = Field(None, description="how many tasks")
-    shots: list[Count] | None = Field(
+    shots: Annotated[list[Count] | None, ONE_OR_MANY] = Field(
         None, min_length=1, description="train on this many samples a class; 50 1 gives the first task 50, the rest 1"
     )
     test_shots: Count | None = Field(None, description="score on this many samples a class")
@@ -126,11 +126,6 @@ class Shared(Settings):
     def _known_benchmark(cls, name: str) -> str:
         return _known("benchmark", name, catalog.BENCHMARKS)
 
-    @field_validator("shots", mode="before")
-    @classmethod
-    def _one_or_many_shots(cls, value: Any) -> Any:
-        return [value] if isinstance(value, int) else value
-
     @field_validator("device")
     @classmethod
     def _known_device(cls, name: str) -> str:
@@ -140,12 +135,12 @@ class Shared(Settings):
 
 
 class Job(Shared):
-    strategies: list[str] = Field(
+    strategies: Annotated[list[str], ONE_OR_MANY] = Field(
         catalog.DEFAULT_STRATEGIES,
         min_length=1,
         description=f"{', '.join(catalog.STRATEGIES)}, or an import path; osn@rho=0,lr=0.01 is a variant",
     )
-    seeds: list[Seed] = Field([0], min_length=1, description="one run per strategy and seed")
+    seeds: Annotated[list[Seed], ONE_OR_MANY] = Field([0], min_length=1, description="one run per strategy and seed")
     model: str | None = Field(
         None, description=f"{', '.join(catalog.MODELS)}, owner/name on the Hub, or an import path"
     )
@@ -166,11 +161,6 @@ class Job(Shared):
         if name not in catalog.PROTOCOLS:
             raise unknown("protocol", name, catalog.PROTOCOLS)
         return name
-
-    @field_validator("strategies", "seeds", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | int) else value
 
     @property
     def folder(self) -> Path:

@@ -68,6 +68,7 @@ def test_help_and_argument_errors_import_nothing_heavy(arguments):
         ("--strategies no.such.Thing", "Cannot import the strategy"),
         ("--protocol paper", "no settings for permuted-digits"),
         ("--benchmark folder", "needs --data"),
+        ("--benchmark texts --benchmark-args tokenizer=some/model", "needs --data"),
         ("--benchmark pmnist --data tests", "holds no whole copy of mnist"),
         ("--data tests", "reads no files"),
         ("--benchmark-args size=3", "unexpected keyword argument 'size'"),
@@ -253,6 +254,12 @@ def test_tuning_gives_each_strategy_the_same_trials_on_validation_data(compare, 
         own = [trial for trial in trials if trial["strategy"] == run["strategy"]]
         assert [trial["settings"]["split"] for trial in own] == ["validation"] * 3
         assert {**max(own, key=lambda trial: trial["acc"])["settings"], "split": "test"} == run["settings"]
+
+
+def test_numpy_samples_give_what_tensors_give(compare):
+    _, tensors = compare("--benchmark tests.helpers.own_code.benchmark --strategies stil+ naive")
+    _, arrays = compare("--benchmark tests.helpers.own_code.numpy_benchmark --strategies stil+ naive", out="arrays")
+    assert matrices(arrays) == matrices(tensors)
 
 
 def test_benchmark_model_and_strategy_by_import_path(compare):

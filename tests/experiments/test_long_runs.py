@@ -1,10 +1,12 @@
 """A stopped job loses a few minutes at most, and never takes another version's results for its own."""
 
 import json
+import platform
 import shutil
 from dataclasses import fields
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -137,3 +139,12 @@ def test_tuning_reuses_the_trials_that_match(change, trained, compare, watch, tm
     watch.weights.clear()
     assert compare(f"--strategies one --tasks 1 --tune 2 {change}")[0] == 0
     assert len(watch.weights) == trained
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators have no such setting.")
+def test_a_run_keeps_the_memory_of_a_freed_tensor_for_the_next_step(compare):
+    compare("--strategies naive")
+    tensor = torch.ones(2**25)
+    size, with_it = tensor.nbytes, psutil.Process().memory_info().rss
+    del tensor
+    assert with_it - psutil.Process().memory_info().rss < size / 2

@@ -18,6 +18,22 @@ def benchmark(seed, n_experiences=2):
     return nc_benchmark(data, data, n_experiences, True, seed=seed)
 
 
+class _Arrays:
+    def __init__(self, x, y):
+        self.x, self.targets = x.numpy(), y.tolist()
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, row):
+        return self.x[row], self.targets[row]
+
+
+def numpy_benchmark(seed, n_experiences=2):
+    data = _Arrays(*blobs(0, 120, classes=4))
+    return nc_benchmark(data, data, n_experiences, True, seed=seed)
+
+
 def model(input_size, num_classes):
     return nn.Sequential(nn.Linear(input_size, 16), nn.ReLU(), nn.Linear(16, num_classes))
 
