@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from recording import record, show
-from speed import make, prepare, seconds, timer_of
+from speed import make, now, prepare, seconds, spread, timer_of
 
 from avalanche_ext import models
 from avalanche_ext.streams.tasks import Images, Task, make_benchmark
@@ -37,7 +37,6 @@ def over_300_tasks(name: str) -> list[dict[str, Any]]:
         steps.append(timer.seconds / 20)
         ends.append(whole - timer.seconds)
         if task + 1 in (10, 100, 300):
-            cached = strategy.method._finished.store.cache.nbytes
             predict = partial(copy.deepcopy(strategy).predict, x, task)  # A copy starts with an empty cache.
             cold, repeated = seconds(predict), statistics.median(seconds(predict) for _ in range(200))
             row = {"Strategy": name, "Tasks": task + 1, "Step, ms": round(1e3 * statistics.median(steps[-5:]), 2)}
@@ -45,13 +44,32 @@ def over_300_tasks(name: str) -> list[dict[str, Any]]:
                 "Start and end, s": round(statistics.median(ends[-5:]), 3),
                 "predict(), ms": round(1e3 * repeated, 2),
             }
-            row |= {"First predict(), ms": round(1e3 * cold, 1), "Cache MB": round(cached / 1e6, 1)}
+            row |= {"First predict(), ms": round(1e3 * cold, 1)}
             row |= {
                 "Inference MB": round(strategy.inference_bytes() / 1e6, 1),
                 "Training MB": round(strategy.training_bytes() / 1e6, 1),
             }
             rows.append(show(row))
     return rows
+
+
+def start_of_late_task(name: str, rounds: int = 5) -> dict[str, Any]:
+    """From the call of `train` to the first step, at the fifth task and at the fiftieth."""
+    stream, early = related_tasks(50, 640), strategy_for(name)
+    early.train(stream[:4])
+    late = copy.deepcopy(early)
+    late.train(stream[4:49])
+
+    def start(ready: Any, experience: Any) -> float:
+        strategy = copy.deepcopy(ready)
+        called = now()
+        strategy.train(experience)
+        return timer_of(strategy).started - called
+
+    times = [(start(early, stream[4]), start(late, stream[49])) for _ in range(rounds)]
+    fifth, fiftieth = (round(statistics.median(column), 3) for column in zip(*times, strict=True))
+    ratio = spread([b / a for a, b in times])
+    return show({"Strategy": name, "Start of task 5, s": fifth, "Start of task 50, s": fiftieth, "Ratio": ratio})
 
 
 def by_size(name: str) -> dict[str, Any]:
@@ -67,4 +85,5 @@ def by_size(name: str) -> dict[str, Any]:
 if __name__ == "__main__":
     prepare()
     record("scale-tasks", [row for name in EXACT for row in over_300_tasks(name)], seeds=[0], threads=1)
+    record("scale-start", [start_of_late_task(name) for name in ("STIL", "STILPlus", "OSN")], seeds=[0], threads=1)
     record("scale-size", [by_size(name) for name in NAMES], seeds=[0], threads=1)

@@ -26,8 +26,10 @@ from torch.utils.data import TensorDataset
 
 from avalanche_ext import GPM, OSN, STIL, WSN, OSNPlus, STILPlus, models, streams
 from avalanche_ext.experiments.baselines import Naive
+from avalanche_ext.streams.tasks import Images, Task, make_benchmark
 
 STOCK, SAME_LOADER, FEWER_ASCENTS = "stock Naive", "Naive, our loader", "OSN, ascent_every=4"
+NO_FLAT_MINIMA = "OSN without Eq. 8 and 9"
 KINDS = {
     STOCK: training.Naive,
     SAME_LOADER: Naive,
@@ -38,9 +40,13 @@ KINDS = {
     "OSN": OSN,
     "OSNPlus": OSNPlus,
     FEWER_ASCENTS: partial(OSN, ascent_every=4),
+    NO_FLAT_MINIMA: partial(OSN, rho=0, mixup_weight=0),
 }
 OPTIMIZERS = {"SGD": partial(torch.optim.SGD, lr=0.01), "Adam": partial(torch.optim.Adam, lr=1e-3)}
-USES_SGD = ("STIL", "STILPlus", "GPM")
+TIMED_UNDER = {
+    "SGD": (STOCK, SAME_LOADER, "STIL", "STILPlus", "GPM"),
+    "Adam": (STOCK, SAME_LOADER, "STIL", "WSN", "OSN", "OSNPlus", FEWER_ASCENTS, NO_FLAT_MINIMA),
+}
 
 
 class EpochTimer(SupervisedPlugin):
@@ -118,7 +124,7 @@ def time_training(
     x, y = (tensor.to(device) for tensor in tasks[-1])
     rows = []
     for optimizer in OPTIMIZERS:
-        group = [n for n in names if n in (STOCK, SAME_LOADER) or (n in USES_SGD) == (optimizer == "SGD")]
+        group = [name for name in names if name in TIMED_UNDER[optimizer]]
         ready = {name: make(name, copy.deepcopy(network), optimizer, batch, device) for name in group}
         for strategy in ready.values():
             strategy.train_mb_size = 64
@@ -210,7 +216,7 @@ def prepare() -> None:
 
 
 def main() -> None:
-    parts = ["mlp", "samples", "alexnet", "evaluation", "memory"]
+    parts = ["mlp", "similar", "samples", "alexnet", "evaluation", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder with MNIST and CIFAR-100; without it, they are downloaded")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -224,6 +230,12 @@ def main() -> None:
     def mnist(samples: int, kind: type = TensorDataset) -> Any:
         return as_tensors(streams.pmnist(arguments.data, 4), samples, kind)
 
+    def similar() -> Any:
+        """Four tasks of different samples under one permutation."""
+        x, y = streams.pmnist(arguments.data, 1).parts[0].train.fetch(torch.arange(40_000))
+        parts = [Images(*part) for part in zip(x.chunk(4), y.chunk(4), strict=True)]
+        return as_tensors(make_benchmark([Task(part, part) for part in parts]), 10_000)
+
     def cifar() -> Any:
         return as_tensors(streams.cifar100(arguments.data, 3), 1024)
 
@@ -232,11 +244,21 @@ def main() -> None:
             time_training("MLP", mlp, mnist(10_000), 10, 2, list(KINDS), **timing)
             + time_training("MLP", mlp, mnist(10_000), 64, 6, list(KINDS), **timing)
         ),
+        "similar": lambda: (
+            time_training("MLP", mlp, similar(), 10, 2, [STOCK, "STIL"], **timing)
+            + time_training("MLP", mlp, similar(), 64, 6, [STOCK, "STIL"], **timing)
+        ),
         "samples": lambda: time_training(
             "MLP", mlp, mnist(10_000, OneByOne), 64, 6, [STOCK, "STIL", "STILPlus", "WSN", "OSN"], **timing
         ),
         "alexnet": lambda: time_training(
-            "AlexNet", alexnet, cifar(), 64, 1, ["STIL", "STILPlus", "WSN", "OSN", FEWER_ASCENTS], **timing
+            "AlexNet",
+            alexnet,
+            cifar(),
+            64,
+            1,
+            ["STIL", "STILPlus", "WSN", "OSN", FEWER_ASCENTS, NO_FLAT_MINIMA],
+            **timing,
         ),
         "evaluation": lambda: (
             time_evaluation("MLP", mlp, mnist(10_000), **timing)

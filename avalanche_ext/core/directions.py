@@ -13,6 +13,12 @@ from avalanche_ext.core.devices import precise
 LARGEST_HALF = torch.finfo(torch.float16).max
 
 
+def in_8_bits(vectors: Tensor) -> Tensor:
+    """Each column of `vectors` (groups, width, r) is scaled to fill the range, and rounded."""
+    largest = vectors.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    return (127 * vectors / largest).round().to(torch.int8).contiguous()
+
+
 def outputs_along(weight: Tensor, directions: Tensor) -> Tensor:
     """Y = W U. The product is taken in float64, so that it rounds to the same 16 bits on any machine."""
     rows = precise(weight).reshape(len(directions), -1, directions.shape[1])

@@ -38,11 +38,11 @@ class TaskData:
     def validation(self) -> AvalancheDataset | None:
         return self._host.validation_data(self._task)
 
-    def affordable(self, count: int, dataset: AvalancheDataset | None = None) -> int:
-        """Returns `count`, or fewer where that many samples would take too much memory."""
+    def affordable(self, count: int, dataset: AvalancheDataset | None = None, budget: int = MAX_SAMPLE_BYTES) -> int:
+        """Returns `count`, or fewer where that many samples would take over `budget` bytes."""
         dataset = self.dataset if dataset is None else dataset
         nbytes = sum(tensor.nbytes for tensor in tensors_in(collate(dataset, [0], self._host.batch_sizes[0])[0]))
-        return min(count, max(16, MAX_SAMPLE_BYTES // max(1, nbytes)))
+        return min(count, max(16, budget // max(1, nbytes)))
 
     def sample(self, count: int, dataset: AvalancheDataset | None = None) -> Batch:
         """Up to `count` samples, in one batch."""

@@ -5,9 +5,9 @@ that is not zero. Nearly all of this damage lies along the task's few strongest 
 keeps U and its outputs Y = (W ⊙ M) U, and from then on reads the weight W ⊙ M + (Y - (W ⊙ M) U) U⁺.
 """
 
-import torch
 from torch import Tensor
 
+from avalanche_ext.core.directions import in_8_bits
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.engine.part import Part
@@ -22,9 +22,7 @@ from avalanche_ext.store.encodings import Anchor, Anchored, Masked, anchor
 def strongest_directions(inputs: InputGram, count: int) -> Tensor:
     """The top eigenvectors (groups, width, r) in 8 bits. There are fewer than `count` if the inputs span fewer."""
     spectrum = inputs.spectrum(most=count)
-    vectors = spectrum.leading(spectrum.values > 0)
-    largest = vectors.abs().amax(1, keepdim=True).clamp(min=1e-30)
-    return (127 * vectors / largest).round().to(torch.int8).contiguous().to(inputs.device)
+    return in_8_bits(spectrum.leading(spectrum.values > 0)).to(inputs.device)
 
 
 class KeptDirections(Part):

@@ -9,9 +9,11 @@ from typing import Annotated
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from avalanche_ext.arguments import number
 from avalanche_ext.core.batched import as_numbers
+from avalanche_ext.core.directions import in_8_bits
 from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
@@ -34,6 +36,7 @@ class Bases(Part):
     """`state["bases"][weight]` lists b_1, b_2, ..., one per experience, and `state["tasks"]` says whose each is.
 
     b_j holds only what task j added. With `keep_subspaces`, `state["subspaces"][weight][j]` holds all that it uses.
+    Those only choose which part of B opens, and protect nothing, so 8 bits are enough for them.
     """
 
     def __init__(
@@ -51,7 +54,7 @@ class Bases(Part):
             self.state["bases"].setdefault(name, []).append(new_basis(inputs, energy, known))
             if self.keep_subspaces and known is not None and not task.unlabelled:
                 subspaces = self.state.setdefault("subspaces", {}).setdefault(name, {})
-                subspaces[task.label] = new_basis(inputs, energy).half()
+                subspaces[task.label] = in_8_bits(new_basis(inputs, energy))
         self.state["tasks"].append(task.key)
         for parts in self.state["bases"].values():
             if len(parts) < len(self.state["tasks"]):  # This task never called the layer.
@@ -68,7 +71,7 @@ class Bases(Part):
     def subspace(self, name: str, task: int) -> Tensor:
         """All the directions that a task's inputs take. Where they were not kept, those that it added stand in."""
         kept = self.state.get("subspaces", {}).get(name, {})
-        return kept[task].float() if task in kept else self.added_by(name, task)
+        return normalize(kept[task].float(), dim=1) if task in kept else self.added_by(name, task)
 
     def protected_weights(self, task: CurrentTask) -> list[str]:
         """While the only label seen is 0, later experiences may share the head. So until then it gets bases too."""

@@ -28,6 +28,8 @@ THRESHOLDS = {"calibrated": 0.1, "printed": 0.75}
 # In few dimensions the halves of a sample lie so close that a ratio to their distance would be mostly noise.
 MIN_WITHIN_SHARE = 0.3
 LATEST_SHARE = 1 / 3  # of a shortlist
+# Large images would outweigh all else that STIL stores, but batch norm's statistics need a batch of them.
+MAX_KEPT_BYTES, ENOUGH_SAMPLES = 4 * 2**20, 32
 
 ByLayer = dict[str, list[int]]
 
@@ -119,7 +121,8 @@ class SimilarTasks(Findings):
         self.similar = {layer: [] for layer in hidden}
         ranked = dict.fromkeys(hidden, [other for other in reversed(task.earlier) if other != task.key])
         if self.samples:
-            self.state["samples"][task.key] = palette.pack(task.data.sample(self.samples)[0])
+            count = max(task.data.affordable(self.samples, budget=MAX_KEPT_BYTES), min(self.samples, ENOUGH_SAMPLES))
+            self.state["samples"][task.key] = palette.pack(task.data.sample(count)[0])
             self.state.get("centres", {}).pop(task.key, None)
             if earlier := self._shortlist(task, layers[-1:]):
                 found, by_distance = self._detect(task, layers if self.layer_wise else layers[-1:], earlier)

@@ -116,8 +116,8 @@ class STIL(ContinualStrategy):
         leaves later tasks less room. A list gives one per layer, and its last value serves the rest.
     :param energy_step: Added to `energy` after each task, up to 1.
     :param basis_samples: How many of a task's samples its input directions are measured on.
-    :param kept_samples: How many inputs of each task are kept to find similar tasks by, fewer past 16 MiB. With 0, the
-        latest tasks count as the nearest.
+    :param kept_samples: How many inputs of each task are kept to find similar tasks by. Of large inputs it keeps
+        fewer, such as 49 colour images of 84×84 pixels. With 0, the latest tasks count as the nearest.
     :param similarity_threshold: The distance under which two tasks are similar (θ). By default it is 0.1, or 0.75 for
         the printed rule.
     :param top_k: At each layer, a task also learns inside the subspaces of this many nearest earlier tasks, and keeps

@@ -111,6 +111,13 @@ def test_pixels_are_kept_exactly_in_a_byte_each_however_they_were_scaled():
     assert stored_bytes(packed) < 1.1 * pixels.numel()
 
 
+@pytest.mark.parametrize("levels", [256, 700])
+def test_smooth_images_are_kept_exactly_in_about_half_a_byte_a_pixel(levels):
+    pixels = torch.randint(-2, 3, (50, 784)).cumsum(1).add_(torch.randint(levels, (50, 1))).remainder_(levels) / levels
+    packed = palette.pack(pixels)
+    assert torch.equal(palette.unpack(packed), pixels) and stored_bytes(packed) < 0.6 * pixels.numel()
+
+
 def test_backward_transfer_is_saved_loaded_and_undone(tmp_path, monkeypatch):
     *early, last, test = families(1, 1, 1, **RELATED)
     strategy, resumed, x = transferring(), transferring(), data_of(test)[0]

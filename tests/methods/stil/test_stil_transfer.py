@@ -139,3 +139,12 @@ def test_among_many_tasks_only_a_shortlist_is_compared_and_it_holds_the_similar_
     assert compared == [1, 5] and strategy.similar_tasks(6) == {"body.0": [1]}
     strategy.forget(1)
     assert 1 not in strategy.method._parts.find(detector.SimilarTasks).state["centres"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "wanted", "kept"), [(12, 60, 60), (21_168, 60, 49), (60_000, 60, 32), (60_000, 8, 8)]
+)
+def test_fewer_large_inputs_are_kept(inputs, wanted, kept):
+    data = dataset(torch.randn(64, inputs), torch.arange(64) % 3, 0)
+    strategy = trained(STIL, stream(data), plain_model(inputs), kept_samples=wanted)
+    assert len(strategy.method._parts.find(detector.SimilarTasks).kept(0)) == kept
