@@ -93,14 +93,13 @@ def against_published() -> tuple[list[list[str]], dict[str, list[str]]]:
     not_run: dict[str, list[str]] = {}
     for protocol, streams in read_config(ROOT / "benchmarks" / "published.yaml").items():
         for stream, methods in streams.items():
-            remark = methods.pop("remark", "")
-            for method, published in methods.items():
+            for method, (published, *remarks) in methods.items():
                 group = by_experiment.get((protocol, stream, method))
                 if not (values := group.values("acc") if group else []):
                     not_run.setdefault(method, []).append(f"`{stream}` ({published:.2f})")
                     continue
                 verdict = "reproduces" if 100 * fmean(values) >= published - REPRODUCES_WITHIN else "falls short"
-                ours = tables.mean_and_deviation(values, 100, 2)
+                ours, remark = tables.mean_and_deviation(values, 100, 2), " ".join(remarks)
                 rows.append([stream, method, f"{published:.2f}", ours, str(len(values)), protocol, verdict, remark])
     return rows, not_run
 
@@ -114,7 +113,7 @@ def reproduction() -> str:
 def headline() -> str:
     """The two methods' own rows, with task labels."""
     head, *rows = against_published()[0]
-    own = [row for row in rows if row[1] in ("stil", "osn") and "domain" not in row[0]]
+    own = [row for row in rows if row[1].partition("@")[0] in ("stil", "osn") and "domain" not in row[0]]
     return tables.markdown([[*row[:5], row[-1]] for row in (head, *own)])
 
 
