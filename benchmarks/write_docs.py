@@ -33,7 +33,7 @@ IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "
 REPEAT_WITH = {
     "cifar100-osn-paper": "--benchmark-args released=false",
     **dict.fromkeys(("permuted-digits", "pmnist", "split-mnist", "mixed"), "--tune-seeds 1"),
-    **dict.fromkeys(("femnist10", "femnist-1", "femnist-2"), "--tune-seeds 1"),
+    **dict.fromkeys(("femnist10", "femnist-2"), "--tune-seeds 1"),
 }
 
 
