@@ -22,7 +22,7 @@ osn-paper:
   cifar100:
     "osn@rho=0,mixup_weight=0": [78.23, "Both are without Eq. 8 and 9. Ours has our kept directions."]
     osn: [79.78]
-    wsn: [75.86, "Ours is from version 0.1, on random groups of classes."]
+    wsn: [75.86]
   cifar100-superclass:
     osn: [63.81, *scrambled]
     wsn: [61.34, *scrambled]
