@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avalanche_ext.core import palette
+from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
@@ -13,6 +14,8 @@ from avalanche_ext.inspection.heads import ABSENT_CLASS, joined
 from avalanche_ext.inspection.nests import logits_of, map_tensors, row_count, take_rows
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.methods.plus.related import RelatedTasks
+from avalanche_ext.methods.plus.rounded_changes import first_rounded_step
+from avalanche_ext.methods.plus.starts import BestStart
 from avalanche_ext.methods.stil.early_stopping import HoldOut
 
 # Every task pays for its held-out samples, also one that no later task will resemble.
@@ -21,6 +24,7 @@ MOST_HELD_OUT = 100
 MIN_HELD_OUT = 50
 # How much worse than its own network a small task lets another fit its training samples.
 MAX_MISFIT = 0.1
+KEPT_SHARES = (1.0, 0.8, 0.6, 0.4)
 
 
 class Rehearsal(Part):
@@ -74,6 +78,31 @@ def _learnable(task: CurrentTask, batch: Batch) -> Batch:
         return batch
     has_column = (y >= 0) & (y < logits.shape[1])
     return take_rows(batch, has_column & (logits.gather(1, y.where(has_column, 0)[:, None])[:, 0] != ABSENT_CLASS))
+
+
+class InterpolateWithParent(Part):
+    """Fine-tuning on a small task overfits it, and overwrites what the parent knew of the same problem. So, just before
+    rounding begins, the task keeps only the share of its change that gives the lowest loss on its held-out samples.
+    """
+
+    def __init__(self, start: BestStart, held_out: HoldOut) -> None:
+        self.start, self.held_out = start, held_out
+
+    def release(self) -> None:
+        self._inherited: Values = {}
+
+    def begin(self, task: CurrentTask) -> None:
+        if self.start.whole_parent is not None and self.held_out.batch is not None:
+            self._inherited = {name: task.tensors[name].detach().clone() for name in task.trained}
+
+    def constrain_step(self, task: CurrentTask) -> None:
+        if not self._inherited or (batch := self.held_out.batch) is None or task.step + 1 != first_rounded_step(task):
+            return
+
+        def keeping(share: float) -> Values:
+            return {name: torch.lerp(start, task.tensors[name], share) for name, start in self._inherited.items()}
+
+        task.tensors.assign(keeping(min(KEPT_SHARES, key=lambda share: task.trial(keeping(share)).loss(batch))))
 
 
 class BackwardTransfer(Part):

@@ -28,7 +28,13 @@ from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
 from avalanche_ext.methods.osn.flat_minima import FlatMinima, MixupAlpha
 from avalanche_ext.methods.osn.masks import Subnetworks
 from avalanche_ext.methods.osn.partition import Partition
-from avalanche_ext.methods.plus.backward_transfer import MIN_HELD_OUT, MOST_HELD_OUT, BackwardTransfer, Rehearsal
+from avalanche_ext.methods.plus.backward_transfer import (
+    MIN_HELD_OUT,
+    MOST_HELD_OUT,
+    BackwardTransfer,
+    InterpolateWithParent,
+    Rehearsal,
+)
 from avalanche_ext.methods.plus.head_start import HeadFromMeans
 from avalanche_ext.methods.plus.related import RelatedTasks
 from avalanche_ext.methods.plus.rounded_changes import RoundedChanges
@@ -61,6 +67,8 @@ class STILPlusPlugin(MethodPlugin):
         if self.backward_transfer:
             held_out, rehearsal = HoldOut(MOST_HELD_OUT, MIN_HELD_OUT), Rehearsal(related, kept, self.blend)
             parts += [held_out, rehearsal, BackwardTransfer(held_out, related, rehearsal)]
+            if self.blend and isinstance(start, BestStart):
+                parts.append(InterpolateWithParent(start, held_out))
         elif self.blend and isinstance(start, BestStart):
             parts.append(DistilParent(start))
         return [*parts, RoundedChanges(self.task_bytes)]
@@ -80,7 +88,7 @@ class STILPlus(ContinualStrategy):
         their logits, and keeps labelled samples.
     :param kept_samples: With backward transfer, how many samples of each task are kept to rehearse, fewer past 16 MiB.
     :param blend: Keep what related tasks knew while a task trains: by imitating its parent or, with backward transfer,
-        by rehearsing their samples.
+        by rehearsing their samples and moving part of the way back to its parent.
     :param similarity_threshold: Has no effect, since STILPlus finds related tasks by their predictions.
     """
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.models import IncrementalClassifier
 from torch import nn
 
@@ -9,7 +10,7 @@ from avalanche_ext import STILPlus
 from avalanche_ext.core import palette
 from avalanche_ext.core.tree import stored_bytes
 from avalanche_ext.engine import checks
-from avalanche_ext.methods.plus import rounded_changes
+from avalanche_ext.methods.plus import backward_transfer, rounded_changes
 from avalanche_ext.methods.plus.starts import RIDGE, probe_error
 from tests.helpers import (
     RELATED,
@@ -96,6 +97,30 @@ def test_backward_transfer_refuses_a_related_network_that_is_worse(samples):
     model = nn.Sequential(nn.Linear(12, 6))
     strategy = trained(STILPlus, [first, second], model, backward_transfer=True, blend=False, train_epochs=20)
     assert accuracy(strategy, first, 0) > 0.95 and accuracy(strategy, second, 1) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("parent_samples", "wrong_labels", "worse_share"), [(2000, 100, 1.0), (48, 0, 0.4)], ids=["overfits", "gains"]
+)
+def test_a_related_task_keeps_the_share_of_its_change_that_serves_it(
+    parent_samples, wrong_labels, worse_share, monkeypatch
+):
+    x, y = blobs(1, **RELATED | {"samples": 3000, "noise": 2})
+    noisy = torch.where(torch.arange(300) < wrong_labels, y[1:301], y[:300])
+    benchmark = benchmark_from_datasets(
+        train=[dataset(x[-parent_samples:], y[-parent_samples:], 0), dataset(x[:300], noisy, 1)],
+        validation=[dataset(x[300:500], y[300:500], task) for task in (0, 1)],
+    )
+
+    def loss_on_test_data():
+        strategy = build(STILPlus, one_head(), backward_transfer=True, train_epochs=8, train_mb_size=64)
+        strategy.train(benchmark.train_stream, eval_streams=[benchmark.validation_stream])
+        assert strategy.similar_tasks(1)["0"] == [0]
+        return nn.functional.cross_entropy(strategy.predict(x[500:1000], 1), y[500:1000])
+
+    chosen = loss_on_test_data()
+    monkeypatch.setattr(backward_transfer, "KEPT_SHARES", (worse_share,))
+    assert chosen < loss_on_test_data() / 2
 
 
 def test_the_old_threshold_is_accepted_with_a_warning():
