@@ -58,7 +58,7 @@ split-mnist:
       joint: {lr: 0.003}
       naive: {lr: 0.001}
       stil: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.99}
-      stil+: {lr: 0.003}
+      stil+: {lr: 0.001}
 
 femnist10:
   model: mlp
