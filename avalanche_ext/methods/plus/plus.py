@@ -67,10 +67,8 @@ class STILPlusPlugin(MethodPlugin):
         if self.backward_transfer:
             held_out, rehearsal = HoldOut(MOST_HELD_OUT, MIN_HELD_OUT), Rehearsal(related, kept, self.blend)
             parts += [held_out, rehearsal, BackwardTransfer(held_out, related, rehearsal)]
-            if self.blend and isinstance(start, BestStart):
-                parts.append(InterpolateWithParent(start, held_out))
-        elif self.blend and isinstance(start, BestStart):
-            parts.append(DistilParent(start))
+        if self.blend and isinstance(start, BestStart):
+            parts.append(InterpolateWithParent(start, held_out) if self.backward_transfer else DistilParent(start))
         return [*parts, RoundedChanges(self.task_bytes)]
 
     def similar_tasks(self, task: int | str) -> dict[str, list[Any]]:
