@@ -10,6 +10,7 @@ from torch import Tensor
 from avalanche_ext.core.devices import on_solving_device
 
 MIN_SHRINKAGE, PRIOR_SAMPLES_PER_FEATURE, FOR_UNEVEN = 0.01, 0.5, 100
+AMPLE_SAMPLES_PER_FEATURE = 5  # With more than this, the shrinkage falls faster.
 MIN_SIGNAL = 0.05
 MAX_LEAD = 20  # Means of few samples lie far apart by chance alone, so scores with larger leads are scaled down.
 _STRIPE = 512
@@ -78,7 +79,9 @@ def _shrinkage(width: int, degrees_of_freedom: int, counts: Sequence[float]) -> 
     A covariance of few samples is noise. One that mostly large classes have shaped does not fit the small ones.
     """
     unevenness = fmean(1 / count for count in counts) - sum(counts) / sum(count**2 for count in counts)
-    return max(MIN_SHRINKAGE, PRIOR_SAMPLES_PER_FEATURE * width / degrees_of_freedom) + FOR_UNEVEN * max(0, unevenness)
+    per_feature = degrees_of_freedom / width
+    for_few = PRIOR_SAMPLES_PER_FEATURE / per_feature * min(1, AMPLE_SAMPLES_PER_FEATURE / per_feature)
+    return max(MIN_SHRINKAGE, for_few) + FOR_UNEVEN * max(0, unevenness)
 
 
 def _kept_shares(distances: Tensor, noise: Tensor) -> Tensor:

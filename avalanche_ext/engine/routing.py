@@ -156,5 +156,7 @@ def _columns(task: CurrentTask, order: Tensor, added: _Added, weights: Tensor, b
     margin = float(margins[len(margins) // 2]) if len(margins) else 0
     reliability = max(0, 1 - len(classes) / len(added.rows))
     trust = reliability * NETWORK_TRUST * max(0, 1 - 2 / len(classes))  # Of two classes, any input looks like one.
-    vote = reliability * (PRETRAINED_VOTE if task.pretrained else VOTE) * routers / networks
+    lead = routers / networks
+    # The router's scores differ by much more than the network's, so a clearly better network needs a steep vote to win.
+    vote = reliability * (PRETRAINED_VOTE * lead if task.pretrained else VOTE * max(lead, lead**3))
     return {**columns, "margin": max(margin, MIN_MARGIN), "trust": trust, "vote": vote}

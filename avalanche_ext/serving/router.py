@@ -67,7 +67,8 @@ def _with_network(routed: Tensor, said: Tensor, columns: Columns, trust: float, 
     # Being surer than usual does not count for the task, because inputs far from it can give huge logits.
     of_task = (routed + trust * sureness.clamp(max=1)).logsumexp(1, keepdim=True)
     of_best_class = of_task + (routed + vote * sureness).log_softmax(1).amax(1, keepdim=True)
-    votes = routed + columns["vote"] * sureness
+    # A large vote decides the order of the classes, but must not make the network surer than it is by itself.
+    votes = (routed + columns["vote"] * sureness) / max(1, columns["vote"] / columns["margin"])
     return of_best_class + votes - votes.amax(1, keepdim=True)
 
 

@@ -304,3 +304,28 @@ def test_a_trusted_network_takes_no_inputs_from_a_task_whose_network_is_not_used
     evidence = torch.tensor([[[0.15, 0.15, 0.15], [0.25, 0.15, 0.15]], [[0.3, 0.2, 0.1], [0.2, 0.1, 0.1]]]).log()
     scores = both.combine(evidence, lambda rows, _: torch.eye(6)[[1]].expand(len(rows), 6))
     assert scores.argmax(1).tolist() == [3, 1]
+
+
+def test_a_large_vote_overrules_a_sure_router_and_leaves_the_network_as_unsure_as_it_is():
+    columns = {"classes": [0, 1, 2], "weights": torch.zeros(3, 1), "biases": torch.zeros(3), "outputs": 3}
+    alone = router.Router({}, {0: {**columns, "margin": 2, "trust": 1, "vote": 1000}})
+    evidence, logits = torch.tensor([[[8.0, 0, 0]]]).log_softmax(2), torch.tensor([[0.5, 1, -2]])
+    scores = alone.combine(evidence, lambda *_: logits)
+    assert scores.argmax() == 1
+    torch.testing.assert_close(scores.exp(), logits.softmax(1), atol=0.01, rtol=0)
+
+
+def test_a_router_that_is_sure_and_sometimes_wrong_costs_a_better_network_next_to_nothing():
+    x, y = blobs(0, 3000, noise=0.3)
+    is_odd = torch.arange(3000) % 40 == 0  # A mark changes the class, which a linear function cannot follow.
+    x, y = torch.cat([x, is_odd[:, None].float()], 1), torch.where(is_odd, (y + 1) % 3, y)
+    model = nn.Sequential(nn.Linear(13, 32), nn.ReLU(), nn.Linear(32, 3))
+    strategy = trained(ONE, stream(dataset(x[:1000], y[:1000])), model, infer_task=True, router_size=8, train_epochs=12)
+    finished, x, y = strategy.method._finished, x[1000:], y[1000:]
+    assert right(finished.router.by_class(finished.evidence(x)), y) < 0.98
+    assert right(strategy.predict(x), y) > right(strategy.predict(x, 0), y) - 0.005 > 0.99
+
+
+@pytest.mark.parametrize(("samples_per_feature", "expected"), [(0.5, 1), (5, 0.1), (10, 0.025), (100, 0.01)])
+def test_the_covariance_is_shrunk_little_once_samples_are_ample(samples_per_feature, expected):
+    assert discriminant._shrinkage(100, 100 * samples_per_feature, [50, 50]) == pytest.approx(expected)
