@@ -1,6 +1,6 @@
 """Training and evaluation time against Avalanche's Naive and against a plain PyTorch loop.
 
-Every contender learns the same earlier tasks, then times the last. Rounds are interleaved, and a ratio is taken
+Each strategy learns the same earlier tasks, then times the last. Rounds are interleaved, and a ratio is taken
 within its round. Run it on an idle machine.
 """
 
