@@ -82,9 +82,12 @@ def time_prediction(cifar: Any, rounds: int) -> list[dict[str, Any]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder with CIFAR-100; without it, it is downloaded")
+    parser.add_argument("--parts", nargs="+", choices=["prediction", "training"], default=["prediction", "training"])
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     prepare()
     cifar, settings = streams.cifar100(arguments.data), {"seeds": [0], "threads": 1, "rounds": arguments.rounds}
-    record("routing-prediction", time_prediction(cifar, arguments.rounds), **settings)
-    record("routing-training", [time_training(cifar, arguments.rounds)], **settings)
+    if "prediction" in arguments.parts:
+        record("routing-prediction", time_prediction(cifar, arguments.rounds), **settings)
+    if "training" in arguments.parts:
+        record("routing-training", [time_training(cifar, arguments.rounds)], **settings)

@@ -1,5 +1,6 @@
 """Time and memory at ten times the tasks, the samples and the width, and the cost of switching task."""
 
+import argparse
 import copy
 import statistics
 from functools import partial
@@ -83,7 +84,14 @@ def by_size(name: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    measurements = {
+        "tasks": lambda: [row for name in EXACT for row in over_300_tasks(name)],
+        "start": lambda: [start_of_late_task(name) for name in ("STIL", "STILPlus", "OSN")],
+        "size": lambda: [by_size(name) for name in NAMES],
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=list(measurements), default=list(measurements))
+    arguments = parser.parse_args()
     prepare()
-    record("scale-tasks", [row for name in EXACT for row in over_300_tasks(name)], seeds=[0], threads=1)
-    record("scale-start", [start_of_late_task(name) for name in ("STIL", "STILPlus", "OSN")], seeds=[0], threads=1)
-    record("scale-size", [by_size(name) for name in NAMES], seeds=[0], threads=1)
+    for part in arguments.parts:
+        record(f"scale-{part}", measurements[part](), seeds=[0], threads=1)
