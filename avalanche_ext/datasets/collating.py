@@ -8,8 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from avalanche_ext.errors import InputError, is_machine_failure
-from avalanche_ext.inspection.heads import joined
-from avalanche_ext.inspection.nests import row_count, take_rows
+from avalanche_ext.inspection.nests import joined, row_count, take_rows
 from avalanche_ext.inspection.targets import SPAN_KEYS, is_id_column
 
 TASK_KEY = "targets_task_labels"  # where Avalanche puts the task label of a sample that is a dict

@@ -1,4 +1,4 @@
-"""Which features the router reads. They are chosen on the first task, and never change."""
+"""Which features the router may read. Each kind is fixed on the first task. routing.py chooses between two kinds."""
 
 from functools import partial
 

@@ -11,8 +11,8 @@ from avalanche_ext.core.batched import as_numbers
 from avalanche_ext.engine.scaling import LossScaling
 from avalanche_ext.errors import DivergedError
 from avalanche_ext.inspection.calling import ModelCall
-from avalanche_ext.inspection.heads import Heads, widen
-from avalanche_ext.inspection.nests import Nest, map_tensors, row_count
+from avalanche_ext.inspection.heads import Heads
+from avalanche_ext.inspection.nests import Nest, map_tensors, row_count, widen
 from avalanche_ext.inspection.targets import is_id_column
 from avalanche_ext.inspection.tensors import fixed_statistics
 

@@ -14,8 +14,7 @@ from avalanche_ext.engine.runner import ModelRunner
 from avalanche_ext.engine.samples import TaskData
 from avalanche_ext.errors import refusal_of
 from avalanche_ext.inspection.capture import collect_grams, layer_features
-from avalanche_ext.inspection.heads import joined
-from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, row_count, take_rows
+from avalanche_ext.inspection.nests import Nest, joined, logits_of, map_tensors, row_count, take_rows
 from avalanche_ext.inspection.targets import Targets
 from avalanche_ext.inspection.tensors import NamedTensors
 

@@ -38,7 +38,7 @@ STRATEGIES = {
     "one": Entry("avalanche_ext.ONE", _ROUTING),
     "one-warm": Entry("avalanche_ext.ONE", _ROUTING, {"warm_start": True}),
     "one-rounded": Entry(
-        "avalanche_ext.STILPlus", ("task_bytes", *_ROUTING), {"forward_transfer": False, "kept_samples": 0}
+        "avalanche_ext.STILPlus", ("task_bytes", *_ROUTING), {"forward_transfer": False, "head_from_means": False}
     ),
     "joint": Entry(f"{_BASELINES}.Naive"),
     "prototypes": Entry("avalanche_ext.experiments.prototypes.Prototypes"),
@@ -105,6 +105,17 @@ def resolve(kind: str, name: str, known: dict[str, Entry]) -> Callable[..., Any]
         return pkgutil.resolve_name(known[name].path if name in known else name)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"Cannot import the {kind} {name} ({error}). Write it as package.module.name.") from None
+
+
+def call(name: str, make: Callable[..., Any], offered: dict[str, Any], given: dict[str, Any]) -> Any:
+    """Pass all that is `given`, and whatever is `offered` that `make` names."""
+    signature = inspect.signature(make)
+    arguments = {**{key: value for key, value in offered.items() if key in signature.parameters}, **given}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"Cannot call {name}: {error}. It takes: {', '.join(signature.parameters)}.") from None
+    return make(**arguments)
 
 
 def named_arguments(path: str) -> set[str] | None:

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import ContinualMetrics
-from avalanche_ext.experiments import building, figures, outputs, results, tables, tracking, tuning
+from avalanche_ext.experiments import building, figures, outputs, results, run_data, tables, tracking, tuning
 from avalanche_ext.experiments.executors import execute_all, workers
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.results import Record
@@ -78,11 +78,11 @@ def _claim(folder: Path) -> None:
 
 def _check(runs: list[Run], on_slurm: bool) -> str:
     """Read the data and build every strategy once, so that bad input stops the job before any training."""
-    checksum, streams = building.data_checksum(runs[0]), {}
+    checksum, streams = run_data.data_checksum(runs[0]), {}
     here = {"seed": 0, "device": "cpu"} if on_slurm else {"seed": 0}  # A login node has no GPU.
     for run in {run.label: run.model_copy(update=here) for run in runs}.values():
-        if (kind := (run.heads, building.tokenizer_of(run))) not in streams:
-            streams[kind] = building.build_stream(run)
+        if (kind := (run.heads, run_data.tokenizer_of(run))) not in streams:
+            streams[kind] = run_data.build_stream(run)
         stream = streams[kind]
         building.build_strategy(building.with_automatic_choices(run, stream), stream, ContinualMetrics())
     return checksum

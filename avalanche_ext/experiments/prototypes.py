@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from avalanche_ext.errors import InputError
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.inspection.capture import watching
-from avalanche_ext.inspection.heads import ABSENT_CLASS
+from avalanche_ext.inspection.nests import ABSENT_CLASS
 
 
 class Prototypes(Loop, training.Naive):

@@ -19,12 +19,13 @@ from avalanche_ext.core.seeding import seed_globals
 from avalanche_ext.errors import DivergedError, InputError, NoRoomWarning, is_machine_failure
 from avalanche_ext.evaluation import ContinualMetrics
 from avalanche_ext.experiments import tracking
-from avalanche_ext.experiments.building import Stream, all_at_once, build_strategy, build_stream, with_automatic_choices
+from avalanche_ext.experiments.building import build_strategy, with_automatic_choices
 from avalanche_ext.experiments.epoch_checkpoints import EpochCheckpoints
 from avalanche_ext.experiments.measures import measures
 from avalanche_ext.experiments.pickles import load_pickle, save_pickle
 from avalanche_ext.experiments.provenance import commit, hardware
 from avalanche_ext.experiments.results import Record, failed_record, new_record, unfinished_record, write_unfinished
+from avalanche_ext.experiments.run_data import Stream, all_at_once, build_stream
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.files import write_text
 from avalanche_ext.hosts.strategy import ContinualStrategy

@@ -86,7 +86,6 @@ class PlateauSchedule(SupervisedPlugin):
         elif self._waited == self.patience:
             self._rate, self._waited = self._rate / self.factor, 0
             _set_rate(strategy, self._rate)
-        # Our strategies have stored the task by the time that this plugin hears of its end.
         if self._rate < min(self.min_lr, self.lr) or strategy.clock.train_exp_epochs == strategy.train_epochs - 1:
             live.assign(self._best)
             strategy.stop_training()

@@ -25,7 +25,7 @@ def _listed(value: Any) -> Any:
 
 ONE_OR_MANY = BeforeValidator(_listed)
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0)]
-Seed = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+CountOrZero = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
 MAX_TASKS, MAX_IMAGE_SIZE, MAX_LORA_RANK = 1000, 2048, 1024
 VERSION = version("avalanche-ext")
@@ -71,9 +71,9 @@ class Training(Settings):
     min_lr: Amount = 1e-5
     held_out: Annotated[Amount, Field(gt=0, le=0.5)] = 0.05
     statistics: Literal["running", "batch"] = "running"
-    crop_padding: Annotated[Seed, Field(le=MAX_IMAGE_SIZE)] = 0
+    crop_padding: Annotated[CountOrZero, Field(le=MAX_IMAGE_SIZE)] = 0
     flip: bool = False
-    lora_rank: Annotated[Seed, Field(le=MAX_LORA_RANK)] = 8
+    lora_rank: Annotated[CountOrZero, Field(le=MAX_LORA_RANK)] = 8
     image_size: Annotated[Count, Field(le=MAX_IMAGE_SIZE)] | None = None
 
     @field_validator("model")
@@ -140,7 +140,9 @@ class Job(Shared):
         min_length=1,
         description=f"{', '.join(catalog.STRATEGIES)}, or an import path; osn@rho=0,lr=0.01 is a variant",
     )
-    seeds: Annotated[list[Seed], ONE_OR_MANY] = Field([0], min_length=1, description="one run per strategy and seed")
+    seeds: Annotated[list[CountOrZero], ONE_OR_MANY] = Field(
+        [0], min_length=1, description="one run per strategy and seed"
+    )
     model: str | None = Field(
         None, description=f"{', '.join(catalog.MODELS)}, owner/name on the Hub, or an import path"
     )
@@ -171,7 +173,7 @@ class Run(Shared, Training):
     label: str  # the strategy as the user wrote it
     strategy: str
     options: dict[str, Any]
-    seed: Seed
+    seed: CountOrZero
     first_tasks: Count | None = None
     data_checksum: str = ""
 

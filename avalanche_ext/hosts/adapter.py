@@ -20,7 +20,7 @@ from avalanche_ext.hosts.preparation import Step, prepared, preparing_steps
 from avalanche_ext.hosts.ranks import Ranks
 from avalanche_ext.hosts.schedule import restore_schedule, schedule_of
 from avalanche_ext.inspection.nests import Nest, logits_of, take_rows, tensors_in
-from avalanche_ext.inspection.targets import Targets
+from avalanche_ext.inspection.targets import Targets, is_torch_loss
 
 
 class AvalancheHost:
@@ -196,8 +196,7 @@ def _for_criterion(outputs: Nest, criterion: object) -> Nest:
         return {"loss": loss, "logits": logits_of(outputs)}
     if isinstance(outputs, Tensor):
         return outputs
-    takes_a_tensor = type(criterion).__module__ == nn.CrossEntropyLoss.__module__
-    return logits_of(outputs) if takes_a_tensor or hasattr(outputs, "to_tuple") else outputs
+    return logits_of(outputs) if is_torch_loss(criterion) or hasattr(outputs, "to_tuple") else outputs
 
 
 def own_loss(outputs: Mapping[str, Tensor | None]) -> Tensor:

@@ -14,8 +14,8 @@ from avalanche_ext.engine.part import Part
 from avalanche_ext.errors import InputError
 from avalanche_ext.hosts.adapter import AvalancheHost, own_loss
 from avalanche_ext.hosts.combinations import check_stream_for
-from avalanche_ext.inspection.heads import TaskDescription, merge, widen
-from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, take_rows
+from avalanche_ext.inspection.heads import TaskDescription
+from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, merge, take_rows, widen
 
 
 class Dispatcher:

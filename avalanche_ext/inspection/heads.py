@@ -15,11 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.inspection.copies import with_values, without_values
-from avalanche_ext.inspection.nests import row_count
 from avalanche_ext.inspection.structure import Structure
 from avalanche_ext.inspection.tensors import NamedTensors
-
-ABSENT_CLASS = -1000.0  # the logit that Avalanche gives a masked class
 
 
 def from_avalanche(name: str) -> Any:
@@ -155,31 +152,3 @@ def name_classes(model: nn.Module, classes: Sequence[object]) -> None:
             vars(named).update(id2label=names, label2id={name: column for column, name in names.items()})
             if vars(named).get("problem_type"):  # It was guessed from the last task's labels.
                 named.problem_type = None
-
-
-def widen(logits: Tensor, width: int) -> Tensor:
-    missing = width - logits.shape[1]
-    return nn.functional.pad(logits, (0, missing), value=ABSENT_CLASS) if missing > 0 else logits
-
-
-def merge(parts: Sequence[Any], rows: Sequence[Tensor]) -> Any:
-    """Put the outputs of several tasks back in the batch's order."""
-    first = parts[0]
-    if isinstance(first, Mapping):
-        return type(first)({key: merge([part[key] for part in parts], rows) for key in first})  # type: ignore[call-arg]
-    if isinstance(first, list | tuple):
-        return getattr(first, "_make", type(first))([merge(column, rows) for column in zip(*parts, strict=True)])
-    if not isinstance(first, Tensor):
-        return first
-    if first.dim() == 0:  # a loss
-        return sum(part * len(own) for part, own in zip(parts, rows, strict=True)) / sum(map(len, rows))
-    if first.dim() == 2:
-        width = max(part.shape[1] for part in parts)
-        parts = [widen(part, width) for part in parts]
-    return torch.cat(list(parts))[torch.cat(list(rows)).argsort()]
-
-
-def joined(parts: Sequence[Any], sizes: Sequence[int] | None = None) -> Any:
-    """One after another. Outputs may hold a loss, so they come with the `sizes` of their batches."""
-    sizes = sizes or list(map(row_count, parts))
-    return merge(parts, torch.arange(sum(sizes)).split(list(sizes)))

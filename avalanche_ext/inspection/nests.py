@@ -1,15 +1,16 @@
 """Inputs and outputs that are one tensor, or any nest of dicts, lists and tuples over tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from avalanche_ext.core.devices import uploaded
 from avalanche_ext.errors import UnsafeModelError
 
 Nest = Any
+ABSENT_CLASS = -1000.0  # the logit that Avalanche gives a masked class
 
 
 def map_tensors(nest: Nest, change: Callable[[Tensor], Any]) -> Nest:
@@ -60,3 +61,31 @@ def logits_of(outputs: Nest) -> Tensor:
     if logits is None:
         raise UnsafeModelError(f"The model returned a {type(outputs).__name__} with no logits. Return a tensor.")
     return logits
+
+
+def widen(logits: Tensor, width: int) -> Tensor:
+    missing = width - logits.shape[1]
+    return nn.functional.pad(logits, (0, missing), value=ABSENT_CLASS) if missing > 0 else logits
+
+
+def merge(parts: Sequence[Any], rows: Sequence[Tensor]) -> Any:
+    """Put the outputs of several tasks back in the batch's order."""
+    first = parts[0]
+    if isinstance(first, Mapping):
+        return type(first)({key: merge([part[key] for part in parts], rows) for key in first})  # type: ignore[call-arg]
+    if isinstance(first, list | tuple):
+        return getattr(first, "_make", type(first))([merge(column, rows) for column in zip(*parts, strict=True)])
+    if not isinstance(first, Tensor):
+        return first
+    if first.dim() == 0:  # a loss
+        return sum(part * len(own) for part, own in zip(parts, rows, strict=True)) / sum(map(len, rows))
+    if first.dim() == 2:
+        width = max(part.shape[1] for part in parts)
+        parts = [widen(part, width) for part in parts]
+    return torch.cat(list(parts))[torch.cat(list(rows)).argsort()]
+
+
+def joined(parts: Sequence[Any], sizes: Sequence[int] | None = None) -> Any:
+    """One after another. Outputs may hold a loss, so they come with the `sizes` of their batches."""
+    sizes = sizes or list(map(row_count, parts))
+    return merge(parts, torch.arange(sum(sizes)).split(list(sizes)))

@@ -27,6 +27,10 @@ def is_id_column(column: object) -> bool:
     return isinstance(column, Tensor) and column.dim() == 1 and not column.is_floating_point()
 
 
+def is_torch_loss(criterion: object) -> bool:
+    return type(criterion).__module__ == nn.CrossEntropyLoss.__module__
+
+
 @dataclass(frozen=True)
 class Targets:
     """Reads targets as this criterion and this model do."""
@@ -47,7 +51,7 @@ class Targets:
     @property
     def need_tensors(self) -> bool:
         """A criterion of the user's own might take targets of any type."""
-        return self.criterion is None or type(self.criterion).__module__ == nn.CrossEntropyLoss.__module__
+        return self.criterion is None or is_torch_loss(self.criterion)
 
     def are_classes(self, y: Nest) -> bool:
         return self.kind(y) == Kind.CLASSES

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from avalanche_ext.inspection.heads import ABSENT_CLASS
-from avalanche_ext.inspection.nests import Nest, map_tensors, tensors_in
+from avalanche_ext.inspection.nests import ABSENT_CLASS, Nest, map_tensors, tensors_in
 
 Form = dict[str, Any]  # one of: tensor, mapping, list, tuple, value
 SIZE = 16

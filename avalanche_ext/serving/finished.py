@@ -17,8 +17,7 @@ from avalanche_ext.inspection.attributes import Attributes
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.capture import embeddings
 from avalanche_ext.inspection.copies import rewritten_tensors, with_values
-from avalanche_ext.inspection.heads import merge
-from avalanche_ext.inspection.nests import Nest, logits_of, row_count, take_rows, to_device
+from avalanche_ext.inspection.nests import Nest, logits_of, merge, row_count, take_rows, to_device
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving import fingerprints
 from avalanche_ext.serving.fingerprints import SAME_MACHINE, Form, made_up

@@ -12,8 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from avalanche_ext.core import features
 from avalanche_ext.core.tree import Values
-from avalanche_ext.inspection.heads import ABSENT_CLASS, merge
-from avalanche_ext.inspection.nests import Nest, logits_of
+from avalanche_ext.inspection.nests import ABSENT_CLASS, Nest, logits_of, merge
 
 # Scales down the discriminant's overconfident logits.
 LOGIT_SCALE = 0.35

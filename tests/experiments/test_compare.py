@@ -16,8 +16,8 @@ import torch
 from filelock import FileLock
 
 from avalanche_ext.experiments import catalog, executors, figures, provenance, runner
-from avalanche_ext.experiments.building import build_stream
 from avalanche_ext.experiments.planning import plan_runs, protocol_file
+from avalanche_ext.experiments.run_data import build_stream
 from avalanche_ext.experiments.settings import Job, Training
 from tests.helpers import ROOT, matrices
 from tests.helpers.wandb_runs import read_runs

@@ -9,8 +9,9 @@ from torch.utils.data import TensorDataset
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments.augmentation import randomly_cropped, randomly_flipped
-from avalanche_ext.experiments.building import build_model, build_stream
+from avalanche_ext.experiments.building import build_model
 from avalanche_ext.experiments.planning import plan_runs
+from avalanche_ext.experiments.run_data import build_stream
 from avalanche_ext.experiments.schedules import rate_share
 from avalanche_ext.experiments.settings import Job
 from avalanche_ext.models.pretrained import pretrained_classifier

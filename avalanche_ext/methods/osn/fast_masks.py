@@ -35,7 +35,8 @@ class MaskedWeight:
     ) -> None:
         self.weight, self.base, self.density = weight, base, density
         self.dense = torch.empty_like(weight).copy_(dense)
-        self.constrain: Callable[[Tensor], Tensor] | None = None  # turns the summed steps into the update
+        # Turns the summed steps into the update. `Partition` sets it to Eq. 6, which is `projected_step`.
+        self.constrain: Callable[[Tensor], Tensor] | None = None
         # Bytes, not bools, which multiply slowly, and not floats, which would take three more copies of the model.
         self._trainable = torch.ones_like(self.dense, dtype=torch.uint8)
         self._summed_gradient = torch.zeros_like(self.dense)

@@ -1,8 +1,8 @@
 """Our addition to OSN, which makes its Lemma 3.1 hold under masks where it matters most.
 
-Eq. 6 makes a layer's change D orthogonal to old inputs x. But an old task computes (D ⊙ M) x with its own mask M, and
-that is not zero. Nearly all of this damage lies along the task's few strongest input directions U. So a finished task
-keeps U and its outputs Y = (W ⊙ M) U, and from then on reads the weight W ⊙ M + (Y - (W ⊙ M) U) U⁺.
+Eq. 6 makes a layer's change D orthogonal to old inputs x. But an old task computes (D ⊙ mask) x with its own mask, and
+that is not zero. Nearly all of this damage lies along the task's few strongest input directions U. Let V be the task's
+weight, W ⊙ mask. A finished task keeps U and its outputs Y = V U, and from then on reads the weight V + (Y - V U) U⁺.
 """
 
 from torch import Tensor

@@ -1,12 +1,15 @@
 """OSN: Hu et al., "Task-aware Orthogonal Sparse Network for Exploring Shared Knowledge in Continual Learning",
 ICML 2024 (https://proceedings.mlr.press/v235/).
 
-Each task uses a sparse subnetwork. The weights that earlier tasks use are frozen, except the most important ones, which
-go on learning in the null space of those tasks' inputs. M is the union of the earlier tasks' masks, m marks the shared
+Each task uses a sparse subnetwork. Of the weights that earlier tasks use, only the most important ones go on taking
+steps, in the null space of those tasks' inputs X̄. M is the union of the earlier tasks' masks, m marks the shared
 weights in it, and P projects onto the null space.
 
-Algorithm 1, for each task. Each step names Avalanche's hook, and then the file and the method that the hook calls. The
-first task needs only steps 5 and 6 (line 5).
+The method is a list of parts, each of which overrides a few phases of a task. engine/part.py lists the phases in order.
+The last one, `release`, also runs before the first task, so a part creates its attributes there.
+
+Algorithm 1, for each task. Each step names Avalanche's hook, and then the file and the phase that run at that point.
+The first task needs only steps 5 and 6 (line 5).
 
 1. before_training_exp -> partition.py: begin
    Mark the most important share k of M as shared (Eq. 3).
@@ -14,7 +17,7 @@ first task needs only steps 5 and 6 (line 5).
    Mix the batch (Eq. 9), and step uphill by ρ (Eq. 8). After the backward pass, `constrain_gradient` steps back down.
 3. before_backward -> partition.py: before_backward, and flat_minima.py: shape_loss
    Set up P (Eq. 10 to 12, in null_space.py), and add the mixed batch's loss.
-4. after_update -> masks.py: constrain_step, which calls partition.py: projected_step
+4. after_update -> masks.py: constrain_step -> fast_masks.py: apply_update -> partition.py: projected_step
    Free weights take the optimizer's step (Eq. 2 and 7), and the frozen weights' steps are dropped. The shared weights'
    steps are multiplied by P (Eq. 6), which makes them orthogonal to old inputs (Eq. 4) and spreads them over the layer.
 5. after_update -> masks.py: constrain_step
@@ -33,7 +36,7 @@ We depart from the paper, or fill its gaps, as follows:
 - Eq. 6 projects the step that the optimizer really took, and not the gradient, since Adam would leave the null space.
 - Eq. 9's γ is drawn from a Beta distribution at each step, and the mixed batch's loss has a weight of its own.
 - We read X̄ in Eq. 11 and 12 as the matrix of inputs, and not as their covariance. Eq. 12 then compares norms, and
-  `energy` compares their squares, so the paper's ε is `energy = 1 - (1 - ε)²`.
+  `energy` compares their squares. To use an ε of the paper, pass `energy = 1 - (1 - ε)²`.
 - For speed, Eq. 6 and Eq. 1 are applied every 8 steps, to the sum of those steps (fast_masks.py).
 """
 

@@ -10,8 +10,7 @@ from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Trial
-from avalanche_ext.inspection.heads import ABSENT_CLASS, joined
-from avalanche_ext.inspection.nests import logits_of, map_tensors, row_count, take_rows
+from avalanche_ext.inspection.nests import ABSENT_CLASS, joined, logits_of, map_tensors, row_count, take_rows
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.methods.plus.related import RelatedTasks
 from avalanche_ext.methods.plus.rounded_changes import first_rounded_step

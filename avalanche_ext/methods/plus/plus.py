@@ -6,7 +6,7 @@ finished task, on any model, and neither method needs a projection. For each tas
 1. before_training_exp  Start from the earlier task that helps most.                    related.py, starts.py
                         On a pretrained model, start the head from the class means.     head_start.py
 2. each step            STILPlus keeps what related tasks knew.                         related.py, backward_transfer.py
-                        OSNPlus learns a mask, with OSN's Eq. 1, 3, 8 and 9.            ../osn
+                        OSNPlus learns a mask, with OSN's Eq. 1, 8 and 9.               ../osn
 3. the last steps       Train through the rounding of the change.                       rounded_changes.py
 4. after_training_exp   Store the rounded change, Huffman-coded.                        rounded_changes.py
 """

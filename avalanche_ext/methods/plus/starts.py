@@ -12,8 +12,7 @@ from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Trial
-from avalanche_ext.inspection.heads import ABSENT_CLASS
-from avalanche_ext.inspection.nests import logits_of, tensors_in
+from avalanche_ext.inspection.nests import ABSENT_CLASS, logits_of, tensors_in
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.targets import is_id_column
 from avalanche_ext.inspection.tensors import owner

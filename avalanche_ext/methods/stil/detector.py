@@ -1,7 +1,8 @@
 """Algorithm 1: find the earlier tasks that are similar to a new one, layer by layer.
 
 Each task keeps a sample of its inputs. Two samples are compared by the Wasserstein distance between their features
-(Eq. 10 and 11), once in the original model and once in the learning model.
+(Eq. 10 and 11), once in the original model and once in the learning model. The original model has the initial weights,
+and the learning model has those that training has reached.
 """
 
 import math

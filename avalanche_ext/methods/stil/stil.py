@@ -3,7 +3,10 @@
 Each task learns in the directions that no earlier task's inputs take, and similar tasks help each other. W is a
 layer's weight, B the bases of all earlier tasks' inputs to that layer, and b_j the bases that task j added.
 
-Algorithm 3, for each task. Each step names Avalanche's hook, and then the file and the method that the hook calls.
+The method is a list of parts, each of which overrides a few phases of a task. engine/part.py lists the phases in order.
+The last one, `release`, also runs before the first task, so a part creates its attributes there.
+
+Algorithm 3, for each task. Each step names Avalanche's hook, and then the file and the phase that run at that point.
 
 1. before_training_exp -> detector.py: choose_start
    Keep a sample of the task (line 2), and find the similar earlier tasks at each layer (Algorithm 1, line 7).
