@@ -67,10 +67,7 @@ def comparison(request: str, short: bool) -> str:
     keys = ["difference" if column.startswith("-") else column for column in columns] or usual
     keys = [key for key in keys if key not in tables.COLUMNS or any(group.values(key) for group in groups)]
     is_paired = any(group.strategy == reference for group in groups)
-    head, *body = tables.rows(groups, reference if is_paired else None, keys)
-    if all(len(group.finished) == 1 for group in groups):  # One seed gives no interval.
-        head = [heading.removesuffix(" (95% interval)") for heading in head]
-    table = tables.markdown([head, *body])
+    table = tables.markdown(tables.rows(groups, reference if is_paired else None, keys))
     return table if short else table + "".join(map(source_of, names.split("+")))
 
 

@@ -57,7 +57,7 @@ STRATEGIES = {
 }
 _TITLES = {"stil+": "STILPlus", "osn+": "OSNPlus", "one-warm": "ONE, warm start", "one-rounded": "ONE, rounded"}
 _TITLES |= {"lwf": "LwF", "agem": "A-GEM", "packnet": "PackNet", "joint": "Joint", "naive": "Naive", "replay": "Replay"}
-_TITLES |= {"prototypes": "Class means", "router": "Our router alone"}
+_TITLES |= {"prototypes": "Class means", "router": "Router alone"}
 TEXT_OPTIONS = ("similarity_rule", "mode")
 DEFAULT_STRATEGIES = ["stil", "osn", "stil+", "osn+", "one", "naive", "ewc", "lwf", "gem"]
 

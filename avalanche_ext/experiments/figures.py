@@ -17,7 +17,7 @@ from avalanche_ext.evaluation import heat_map
 from avalanche_ext.experiments import catalog
 from avalanche_ext.experiments.outputs import replacing_own
 from avalanche_ext.experiments.results import Record
-from avalanche_ext.experiments.tables import Group, group_runs, printable
+from avalanche_ext.experiments.tables import Group, group_runs, printable, router_note
 
 MAX_GROUPS = 40
 MAX_LAYERS = 12
@@ -50,6 +50,7 @@ def _name(group: Group, groups: Sequence[Group]) -> str:
     paths = {other.strategy.partition("@")[0] for other in groups}
     is_unique = sum(catalog.title(path) == catalog.title(strategy) for path in paths) == 1
     notes = [variant.replace(",", ", "), group.protocol * (len({other.protocol for other in groups}) > 1)]
+    notes += router_note(group)
     name = catalog.title(strategy) if is_unique or strategy in catalog.STRATEGIES else strategy
     return printable(name + (f" ({', '.join(filter(None, notes))})" if any(notes) else ""))[:60]
 

@@ -60,11 +60,12 @@ def plan_runs(job: Job, tuned: dict[str, dict[str, Any]] | None = None) -> list[
 
 
 def trials(strategy: str, count: int) -> list[dict[str, Any]]:
+    """The strategy's whole search, of which `count` trials are wanted."""
     search = protocol_file("search")
     listed = search.get(strategy, search["default"])
     if count > len(listed):
         raise InputError(f"--tune takes at most {len(listed)} trials. For more, use --sweep with --split validation.")
-    return listed[:count]
+    return listed
 
 
 def is_tuned(record: dict[str, Any]) -> bool:

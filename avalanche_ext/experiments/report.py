@@ -1,6 +1,7 @@
 """Merge result files into tables and figures for a paper."""
 
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def report(
     if reference not in names:
         raise unknown("reference", reference, set(names))
     table = tables.rows(groups, reference, columns, renamed)
-    titles = {group.strategy: tables.title(group) for group in groups} | renamed
+    titles = {group.strategy: tables.title(group, renamed.get(group.strategy)) for group in groups}
     for_paper = tables.rows(groups, reference, columns or tables.paper_columns(groups), titles)
     try:
         if (out / "table.tex").is_file() and (out / "table.tex").read_bytes().startswith(tables.LATEX_NOTE.encode()):
@@ -48,6 +49,8 @@ def report(
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
     print(tables.markdown(table) + f"\nTables and figures are in {out}.")
+    if unequal := tables.unequal_conditions(groups):
+        print(f"Warning: the rows differ in {', '.join(unequal)}, so they may not be comparable.", file=sys.stderr)
 
 
 def _strategy_and_name(row: str, strategies: set[str]) -> tuple[str, str]:

@@ -17,11 +17,12 @@ from avalanche_ext.datasets.experiences import classes, classes_of, task_labels
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import catalog
 from avalanche_ext.experiments.settings import Run
-from avalanche_ext.streams import from_archive
+from avalanche_ext.streams import from_archive, own_data
 from avalanche_ext.streams.scenarios import with_stream_ids
 from avalanche_ext.streams.tasks import first, make_benchmark
 
 VALIDATION_SHARE = 0.1
+HUB_IMAGE_SIZE = 224  # Most image models on the Hub were trained at this size.
 
 
 @dataclass
@@ -39,7 +40,14 @@ class Stream:
 
 def build_benchmark(run: Run, seed: int) -> Any:
     arguments = ({"tokenizer": tokenizer} if (tokenizer := tokenizer_of(run)) else {}) | run.benchmark_args
+    if run.benchmark == "folder" and catalog.is_hub_model(run.model or "") and _is_folder(run.data):
+        # The reader's default would shrink the photos, only for the model to enlarge them again.
+        arguments = {"image_size": min(run.image_size or HUB_IMAGE_SIZE, own_data.MAX_IMAGE_SIZE)} | arguments
     return _benchmark(run.benchmark, run.data, run.tasks, seed, run.scenario, json.dumps(arguments))
+
+
+def _is_folder(data: str | None) -> bool:
+    return data is not None and Path(data).expanduser().is_dir()
 
 
 def tokenizer_of(run: Run) -> str | None:

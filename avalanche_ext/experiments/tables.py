@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import math
 import re
@@ -119,7 +120,9 @@ def rows(
     keys = [key for key in keys if key != "difference" or reference is not None]
     varying = [name for name in ("benchmark", "protocol") if len({getattr(group, name) for group in groups}) > 1]
     headings = {key: heading for key, (heading, *_) in COLUMNS.items()}
-    headings |= {"seeds": "Seeds", "optimizer": "Optimizer", "difference": f"Gain over {reference} (95% interval)"}
+    gain = f"Gain over {(names or {}).get(reference or '', reference)}"
+    gain += " (95% interval)" * any(len(group.finished) > 1 for group in groups)
+    headings |= {"seeds": "Seeds", "optimizer": "Optimizer", "difference": gain}
     table = [["Strategy", *map(str.capitalize, varying), *(headings[key] for key in keys)]]
     for group, difference in zip(groups, differences(groups, reference), strict=True):
         failed = len(group.runs) - len(group.finished)
@@ -142,13 +145,28 @@ def paper_columns(groups: Sequence[Group]) -> list[str]:
     return ["acc", "bwt", "inference_bytes"] if has_labels else ["acc", "average_incremental_acc", "forgetting"]
 
 
-def title(group: Group) -> str:
-    """The row's name in a paper, such as "OSN (rho=0)"."""
+def title(group: Group, own_name: str | None = None) -> str:
+    """The row's name in a paper, such as "OSN (rho=0)". A name of the user's own still owns up to the router."""
     strategy, _, variant = group.strategy.partition("@")
-    run = next(iter(group.runs.values()))
-    notes = [*filter(None, variant.split(",")), *["with our router"] * _borrows_router(run)]
     name = catalog.title(strategy) if strategy in catalog.STRATEGIES or catalog.is_import_path(strategy) else strategy
+    name, notes = (own_name, []) if own_name else (name, [*filter(None, variant.split(","))])
+    notes += router_note(group) if "router" not in name.lower() else []
     return f"{name} ({', '.join(notes)})" if notes else name
+
+
+def router_note(group: Group) -> list[str]:
+    return ["with STILPlus's router"] * _borrows_router(next(iter(group.runs.values())))
+
+
+def unequal_conditions(groups: Sequence[Group]) -> list[str]:
+    """The settings of the data and the backbone in which rows of one stream differ, without their names saying so."""
+    values: dict[tuple[str, str, str], set[str]] = {}
+    for group in groups:
+        named = {pair.partition("=")[0] for pair in group.strategy.partition("@")[2].split(",")}
+        for run, key in itertools.product(group.finished.values(), {*SAME_DATA, "model", "image_size"} - named):
+            value = json.dumps(run["settings"].get(key), sort_keys=True)
+            values.setdefault((group.benchmark, group.protocol, key), set()).add(value)
+    return sorted({key for (_, _, key), found in values.items() if len(found) > 1})
 
 
 def _borrows_router(run: Record) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import fmean, stdev
 from typing import Any
 
@@ -24,19 +25,34 @@ class Trial:
 
 
 def plan_trials(job: Job) -> list[Trial]:
+    """A strategy gets no trials if the user's own settings leave nothing to choose."""
     assert job.tune is not None
-    untuned, planned = plan_runs(job), []
+    untuned = plan_runs(job)
     is_cheap = all(run.model == "mlp" for run in untuned)
     seeds = list(dict.fromkeys(job.seeds))[: job.tune_seeds or (SEEDS_FOR_THE_MLP if is_cheap else 1)]
     on_validation = {"split": "validation", "first_tasks": job.tune_tasks}
-    for index in range(job.tune):
-        chosen = {run.label: trials(run.strategy, job.tune)[index] for run in untuned}
+    searches = {run.label: trials(run.strategy, job.tune) for run in untuned if run.strategy != "prototypes"}
+    distinct: dict[str, list[Trial]] = {label: [] for label in searches}
+    for row in zip(*searches.values(), strict=True):
+        chosen = dict(zip(searches, row, strict=True))
         every = [run for run in plan_runs(job, chosen) if run.seed in seeds]
-        for label, settings in chosen.items():
+        for label, asked in chosen.items():
             runs = [run for run in every if run.label == label]
-            is_default = all(run in untuned for run in runs)
-            planned.append(Trial(label, settings, [run.model_copy(update=on_validation) for run in runs], is_default))
-    return planned
+            settings = _as_run(asked, runs[0])
+            if settings is not None and all(settings != trial.settings for trial in distinct[label]):
+                is_default = all(run in untuned for run in runs)
+                validated = [run.model_copy(update=on_validation) for run in runs]
+                distinct[label].append(Trial(label, settings, validated, is_default))
+    choices = [found[: job.tune] for found in distinct.values() if len(found) > 1]
+    return [trial for row in zip_longest(*choices) for trial in row if trial is not None]
+
+
+def _as_run(asked: dict[str, Any], run: Run) -> dict[str, Any] | None:
+    """A trial's settings once the user's own have overridden them, or None if its rate is for another optimizer."""
+    used = run.model_dump() | run.options
+    if (run.optimizer == "sgd") != (asked["optimizer"] == "sgd") and run.lr == asked["lr"]:
+        return None
+    return {key: used[key] for key in asked} | ({} if run.optimizer == "sgd" else {"momentum": 0})
 
 
 def winners(planned: Sequence[Trial], records: Sequence[Record]) -> dict[str, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -105,7 +106,14 @@ def _from_timm(name: str, side: int) -> nn.Module:
 def _from_transformers(name: str, kind: str) -> nn.Module:
     import transformers
 
-    model: Any = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # Each run would list the checkpoint's own head as unexpected.
+    try:
+        model, loading = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):  # No pooler is read.
+        warnings.warn(f"{name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.", stacklevel=2)
     if model.main_input_name != {"image": "pixel_values", "text": "input_ids"}[kind]:
         raise InputError(f"{name} is no {kind} model, and the benchmark has {kind}s. Choose another model.")
     return model

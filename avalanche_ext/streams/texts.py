@@ -2,6 +2,7 @@
 
 import csv
 import os
+import textwrap
 import unicodedata
 import zlib
 from collections.abc import Iterator, Sequence
@@ -157,7 +158,7 @@ def _token_ids(texts: list[str], name: str, max_tokens: int) -> Tensor:
     except ImportError:
         raise InputError('Texts need transformers. In a clone, run: pip install ".[pretrained]"') from None
     except (OSError, ValueError, KeyError, TypeError) as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = textwrap.shorten(str(error), 160)
         raise InputError(f"Cannot load a tokenizer from {name} ({cause}). Name a text model on the Hub.") from None
     ids = tokenizer(texts, truncation=True, max_length=min(max_tokens, tokenizer.model_max_length)).input_ids
     return pad_sequence([torch.tensor(row, dtype=torch.long) for row in ids], True, PADDING)

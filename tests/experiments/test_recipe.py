@@ -45,6 +45,27 @@ def photos(tmp_path):
     return f"--benchmark folder --data {tmp_path / 'photos'} --benchmark-args image_size=8"
 
 
+@pytest.mark.parametrize(
+    ("given", "side"),
+    [
+        ({"model": "some/model"}, 224),
+        ({"model": "some/model", "set": {"image_size": 48}}, 48),
+        ({"model": "some/model", "set": {"image_size": 48}, "benchmark_args": {"image_size": 16}}, 16),
+        ({}, 32),
+    ],
+)
+def test_a_folder_is_read_at_the_size_that_a_pretrained_model_takes(given, side, photos, tmp_path):
+    (run,) = plan_runs(Job(benchmark="folder", data=str(tmp_path / "photos"), tasks=2, strategies=["naive"], **given))
+    assert build_stream(run).input_shape == (3, side, side)
+
+
+def test_weights_that_a_checkpoint_lacks_get_a_warning(tmp_path):
+    folder = saved("vit", tmp_path)
+    transformers.ViTConfig(image_size=16, patch_size=4, **SIZES | {"num_hidden_layers": 2}).save_pretrained(folder)
+    with pytest.warns(UserWarning, match="start at random"):
+        pretrained_classifier(folder, (3, 16, 16), 5)
+
+
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_only_the_adapter_and_the_head_of_a_pretrained_model_change(kind, tmp_path):
     model = pretrained_classifier(saved(kind, tmp_path), (1, 8, 8), 5, image_size=12, lora_rank=2)

@@ -81,9 +81,28 @@ def test_columns_and_rows_are_chosen_and_named(report, tmp_path, capsys, monkeyp
 def test_a_row_says_when_our_router_chose_its_tasks(report, tmp_path, monkeypatch):
     monkeypatch.setattr(figures, "FIGURES", {})
     runs = [run(name, 0, 0.5, scenario="class", options={"infer_task": True}) for name in ("osn", "stil+")]
-    report([each | {"settings": each["settings"] | {"strategy": each["strategy"]}} for each in runs])
+    report(runs := [each | {"settings": each["settings"] | {"strategy": each["strategy"]}} for each in runs])
     table = (tmp_path / "table.tex").read_text()
-    assert "OSN (with our router) &" in table and "STILPlus &" in table and "AIA" in table
+    assert "OSN (with STILPlus's router) &" in table and "STILPlus &" in table and "AIA" in table
+    report(runs, flags=["--rows", "osn:Sparse", "stil+:Ours"])
+    table = (tmp_path / "table.tex").read_text()
+    assert "Sparse (with STILPlus's router) &" in table and "Ours &" in table
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "warning"),
+    [
+        ("lwf", {"shots": [5]}, "differ in shots"),
+        ("lwf", {"model": "convnet"}, "differ in model"),
+        ("lwf@model=convnet", {"model": "convnet"}, None),
+        ("lwf", {"lr": 0.5}, None),
+    ],
+)
+def test_rows_from_different_experiments_get_a_warning(name, settings, warning, report, monkeypatch, capsys):
+    monkeypatch.setattr(figures, "FIGURES", {})
+    assert report([run("naive", 0, 0.5)], [run(name, 0, 0.6, **settings)]) == 0
+    errors = capsys.readouterr().err
+    assert warning in errors if warning else not errors
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="no LaTeX")

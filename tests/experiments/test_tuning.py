@@ -38,3 +38,18 @@ def test_the_best_trial_wins_and_the_default_wins_a_tie(accuracies, winner):
     assert [trial.is_default for trial in planned] == [False, True, False]
     records = [{"status": "finished" if acc else "failed", "acc": acc} for trial in accuracies for acc in trial]
     assert winners(planned, records) == {"one": planned[winner].settings}
+
+
+def test_a_fixed_optimizer_gets_its_own_rates():
+    planned = plan_trials(Job(strategies=["replay"], set={"optimizer": "adamw"}, tune=3))
+    ran = [(trial.runs[0].optimizer, trial.runs[0].lr) for trial in planned]
+    assert ran == [("adamw", 1e-3), ("adamw", 3e-3), ("adamw", 3e-4)]
+    assert [(trial.settings["optimizer"], trial.settings["lr"]) for trial in planned] == ran
+
+
+def test_only_what_the_user_left_open_is_tuned():
+    planned = plan_trials(
+        Job(strategies=["naive", "prototypes", "lwf"], set={"optimizer": "adamw", "lr": 0.02}, tune=2)
+    )
+    fixed = {"optimizer": "adamw", "lr": 0.02, "momentum": 0}
+    assert [(trial.label, trial.settings) for trial in planned] == [("lwf", fixed | {"alpha": a}) for a in (1, 3)]
