@@ -8,6 +8,7 @@ import pkgutil
 import shutil
 import subprocess
 import sys
+import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -121,6 +122,7 @@ def test_a_resumed_run_continues_its_wandb_run(compare, tmp_path, monkeypatch):
     log.touch()
     for status in (130, 0):
         assert compare("--strategies tests.helpers.own_code.interrupted --tasks 3 --wandb project")[0] == status
+        time.sleep(1)  # wandb 0.20 gives two offline starts in the same second the same file.
     (run,) = read_runs(tmp_path / "out").values()
     assert len(run["ids"]) == 1 and [row["tasks"] for row in run["history"] if "tasks" in row] == [1, 2, 3]
 

@@ -228,6 +228,8 @@ def test_generate_gives_each_tasks_tokens_from_many_threads_without_copying_froz
 
 def test_a_model_that_computes_its_own_loss_learns_ever_more_classes_and_then_a_regression():
     strategy = build(STILPlus, classifier(1), criterion=None, train_epochs=1)
-    for words in (["a", "b"], list("abcde"), [0.5, 2.5]):
+    # Python floats are collated as float64, which torch 2.6's squared error refuses beside float32 outputs.
+    reals = list(torch.tensor([0.5, 2.5])) if torch.__version__ < "2.7" else [0.5, 2.5]
+    for words in (["a", "b"], list("abcde"), reals):
         strategy.learn(texts(words))
     assert [strategy.predict({"input_ids": IDS}, task).shape[1] for task in range(3)] == [2, 5, 1]
