@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import ContinualMetrics
-from avalanche_ext.experiments import building, catalog, figures, outputs, results, run_data, tables, tracking, tuning
+from avalanche_ext.experiments import building, figures, outputs, results, run_data, tables, tracking, tuning
 from avalanche_ext.experiments.executors import execute_all, workers
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.results import Record
@@ -81,8 +81,7 @@ def _check(runs: list[Run], on_slurm: bool) -> str:
     checksum, streams = run_data.data_checksum(runs[0]), {}
     here = {"seed": 0, "device": "cpu"} if on_slurm else {"seed": 0}  # A login node has no GPU.
     for run in {run.label: run.model_copy(update=here) for run in runs}.values():
-        kind = run.heads, run_data.tokenizer_of(run), catalog.is_hub_model(run.model or ""), run.image_size
-        if kind not in streams:
+        if (kind := (run.heads, run_data.benchmark_arguments(run))) not in streams:
             streams[kind] = run_data.build_stream(run)
         stream = streams[kind]
         building.build_strategy(building.with_automatic_choices(run, stream), stream, ContinualMetrics())

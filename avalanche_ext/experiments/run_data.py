@@ -39,18 +39,23 @@ class Stream:
 
 
 def build_benchmark(run: Run, seed: int) -> Any:
-    arguments = ({"tokenizer": tokenizer} if (tokenizer := tokenizer_of(run)) else {}) | run.benchmark_args
+    return _benchmark(run.benchmark, run.data, run.tasks, seed, run.scenario, benchmark_arguments(run))
+
+
+def benchmark_arguments(run: Run) -> str:
+    """The user's own, and those that follow from the run's model. They are JSON, so that they can key a cache."""
+    arguments = ({"tokenizer": tokenizer} if (tokenizer := _tokenizer_of(run)) else {}) | run.benchmark_args
     if run.benchmark == "folder" and catalog.is_hub_model(run.model or "") and _is_folder(run.data):
         # The reader's default would shrink the photos, only for the model to enlarge them again.
         arguments = {"image_size": min(run.image_size or HUB_IMAGE_SIZE, own_data.MAX_IMAGE_SIZE)} | arguments
-    return _benchmark(run.benchmark, run.data, run.tasks, seed, run.scenario, json.dumps(arguments))
+    return json.dumps(arguments)
 
 
 def _is_folder(data: str | None) -> bool:
     return data is not None and Path(data).expanduser().is_dir()
 
 
-def tokenizer_of(run: Run) -> str | None:
+def _tokenizer_of(run: Run) -> str | None:
     if run.benchmark != "texts":
         return None
     is_given = "tokenizer" in run.benchmark_args
