@@ -42,11 +42,6 @@ def refusal_of(run: Callable[[], object]) -> Exception | None:
     return None
 
 
-def printable(text: str) -> str:
-    """Users' text, without the control characters that a terminal would obey."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     choices = sorted(known)
     nearest = get_close_matches(str(name).lower().replace("plus", "+"), choices, n=1)

@@ -182,7 +182,7 @@ def draw_pictures() -> None:
         with tempfile.TemporaryDirectory() as folder:
             runs = runs_of(name)
             shown = [run for run in runs if name not in IN_PICTURE or run["strategy"] in IN_PICTURE[name]]
-            figures.draw_all(shown, Path(folder), ["png"])
+            figures.draw_all(tables.group_runs(shown), Path(folder), ["png"])
             shutil.copy(Path(folder) / f"{picture}.png", ROOT / "docs" / "pictures" / f"{name}-{picture}.png")
 
 

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from avalanche_ext.errors import InputError, printable, unknown
+from avalanche_ext.errors import InputError, unknown
 from avalanche_ext.experiments.config_files import parse_value, read_config
 from avalanche_ext.experiments.planning import parse_pairs, plan_runs, split_values, trials
 from avalanche_ext.experiments.settings import Job
+from avalanche_ext.text import aligned, printable
 
 LISTS = ("strategies", "seeds", "shots")
 PAIRS = ("benchmark_args", "set", "sweep", "slurm")
@@ -55,9 +56,7 @@ def _inspect(path: Path) -> None:
     from avalanche_ext.serving.contents import contents
 
     sentence, rows = contents(path)
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print(printable(sentence), "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), sep="\n")
+    print(printable(sentence), "", *aligned(rows), sep="\n")
 
 
 def read_job(arguments: argparse.Namespace) -> Job:

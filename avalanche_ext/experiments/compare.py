@@ -45,7 +45,7 @@ def compare(job: Job, command: str) -> bool:
             _say(f"The earlier results had other settings, and are kept as {kept}.")
         outputs.write_own_text(job.folder / "config.yaml", _as_yaml(config))
         print(tables.for_terminal(records))
-        figures.draw_all(records, job.folder, ["png"])
+        figures.draw_all(tables.group_runs(records), job.folder, ["png"])
     _say(f"Results, figures and config.yaml are in {job.folder}.")
     return all(map(results.is_finished, records))
 

@@ -14,21 +14,21 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from avalanche_ext.evaluation import heat_map
-from avalanche_ext.experiments import catalog
 from avalanche_ext.experiments.outputs import replacing_own
-from avalanche_ext.experiments.results import Record
-from avalanche_ext.experiments.tables import Group, group_runs, printable, router_note
+from avalanche_ext.experiments.tables import Group, title
+from avalanche_ext.text import printable
 
 MAX_GROUPS = 40
 MAX_LAYERS = 12
+LONGEST_NAME = 60
 TITLE_WIDTH = 26
 MARKERS = "osD^vP*X"
 # Users' names are text, never maths. Type 42 fonts are what publishers ask for.
 STYLE: Any = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "font.size": 9, "axes.titlesize": 9}
 
 
-def draw_all(records: Sequence[Record], folder: Path, formats: Sequence[str], prefix: str = "") -> None:
-    groups = [group for group in group_runs(records) if group.finished]
+def draw_all(groups: Sequence[Group], folder: Path, formats: Sequence[str], prefix: str = "") -> None:
+    groups = [group for group in groups if group.finished]
     if len(groups) > MAX_GROUPS:  # More could not be told apart, so the most accurate are drawn.
         groups = sorted(groups, key=lambda group: -fmean(group.values("acc") or [0]))[:MAX_GROUPS]
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
@@ -45,14 +45,7 @@ def draw_all(records: Sequence[Record], folder: Path, formats: Sequence[str], pr
 
 
 def _name(group: Group, groups: Sequence[Group]) -> str:
-    """As the papers spell it. An import path is cut to its last part, unless two would then look alike."""
-    strategy, _, variant = group.strategy.partition("@")
-    paths = {other.strategy.partition("@")[0] for other in groups}
-    is_unique = sum(catalog.title(path) == catalog.title(strategy) for path in paths) == 1
-    notes = [variant.replace(",", ", "), group.protocol * (len({other.protocol for other in groups}) > 1)]
-    notes += router_note(group)
-    name = catalog.title(strategy) if is_unique or strategy in catalog.STRATEGIES else strategy
-    return printable(name + (f" ({', '.join(filter(None, notes))})" if any(notes) else ""))[:60]
+    return printable(title(group, groups, with_protocol=True))[:LONGEST_NAME]
 
 
 def _title(group: Group, groups: Sequence[Group]) -> str:
@@ -114,13 +107,13 @@ def accuracy_over_tasks(groups: Sequence[Group]) -> Figure:
 def accuracy_against_cost(groups: Sequence[Group]) -> Figure:
     figure = Figure((11, 4.2), layout="constrained")
     costs = (("inference_bytes", 1e-3, "Stored for inference (kB)"), ("train_seconds", 1, "Training time (s)"))
-    for panel, (key, scale, title) in zip(figure.subplots(1, 2, sharey=True), costs, strict=True):
+    for panel, (key, scale, label) in zip(figure.subplots(1, 2, sharey=True), costs, strict=True):
         lines = []
         for index, group in enumerate(groups):
             accuracies = 100 * np.array(group.values("acc") or [np.nan])
             cost, spread = scale * fmean(group.values(key) or [np.nan]), accuracies.std(ddof=int(len(accuracies) > 1))
             lines.append(panel.errorbar(cost, accuracies.mean(), spread, linestyle="none", **_look(index))[0])
-        panel.set(xscale="log", xlabel=title)
+        panel.set(xscale="log", xlabel=label)
         low, high = panel.get_xlim()
         steps = (1, 3) if high > 100 * low else (1, 2, 5) if high > 8 * low else range(1, 10)
         panel.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=tuple(steps)))

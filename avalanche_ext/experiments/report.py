@@ -26,26 +26,25 @@ def report(
     chosen = dict(_strategy_and_name(row, {record["strategy"] for record in records}) for row in rows or ())
     if chosen:
         records = [record for strategy in chosen for record in records if record["strategy"] == strategy]
-    groups, renamed = tables.group_runs(records), {strategy: name for strategy, name in chosen.items() if name}
+    groups = tables.group_runs(records, own_names=chosen)
     names = [group.strategy for group in groups]
     if not names:
         raise InputError("These files hold no run that has ended. Give a folder that `compare` wrote.")
     reference = reference or ("one" if "one" in names else names[0])
     if reference not in names:
         raise unknown("reference", reference, set(names))
-    table = tables.rows(groups, reference, columns, renamed)
-    titles = {group.strategy: tables.title(group, renamed.get(group.strategy)) for group in groups}
-    for_paper = tables.rows(groups, reference, columns or tables.paper_columns(groups), titles)
+    table = tables.rows(groups, reference, columns)
+    for_paper = tables.rows(groups, reference, columns or tables.paper_columns(groups), for_paper=True)
     try:
         if (out / "table.tex").is_file() and (out / "table.tex").read_bytes().startswith(tables.LATEX_NOTE.encode()):
             adopt(out, ["table.md", "table.tex", "table.csv", *(f"*{name}.p??" for name in figures.FIGURES)])
         write_own_text(out / "table.md", tables.markdown(table))
         write_own_text(out / "table.tex", tables.latex(for_paper))
         write_own_text(out / "table.csv", tables.as_csv(groups, reference))
-        benchmarks = list(dict.fromkeys(map(tables.stream_name, records)))
+        benchmarks = list(dict.fromkeys(group.benchmark for group in groups))
         for number, benchmark in enumerate(benchmarks, 1):
             prefix = f"{number}-{re.sub(r'[^A-Za-z0-9+-]', '_', benchmark)[:60]}-" if len(benchmarks) > 1 else ""
-            figures.draw_all([r for r in records if tables.stream_name(r) == benchmark], out, ["pdf", "png"], prefix)
+            figures.draw_all([group for group in groups if group.benchmark == benchmark], out, ["pdf", "png"], prefix)
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
     print(tables.markdown(table) + f"\nTables and figures are in {out}.")

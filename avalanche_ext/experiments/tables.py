@@ -6,14 +6,17 @@ import itertools
 import json
 import math
 import re
+import shutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
-from avalanche_ext.errors import InputError, printable
+from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import catalog
 from avalanche_ext.experiments.planning import is_tuned
 from avalanche_ext.experiments.results import FIGURES, SAME_DATA, Record, is_finished
+from avalanche_ext.text import aligned, printable
 
 # Heading, the factor from the stored figure, and decimals.
 COLUMNS = {
@@ -42,6 +45,7 @@ class Group:
     benchmark: str
     protocol: str
     strategy: str
+    own_name: str | None = None  # what the user wants the row to be called
     runs: dict[int, Record] = field(default_factory=dict)
     finished: dict[int, Record] = field(default_factory=dict)
 
@@ -54,11 +58,11 @@ def stream_name(record: Record) -> str:
     return f"{record['benchmark']} ({scenario})" if scenario else record["benchmark"]
 
 
-def group_runs(records: Sequence[Record]) -> list[Group]:
+def group_runs(records: Sequence[Record], own_names: Mapping[str, str] | None = None) -> list[Group]:
     groups: dict[tuple[str, str, str], Group] = {}
     for record in records:
         key = (stream_name(record), str(record["settings"].get("protocol", "")), record["strategy"])
-        group = groups.setdefault(key, Group(*key))
+        group = groups.setdefault(key, Group(*key, (own_names or {}).get(record["strategy"])))
         if is_finished(record) and group.finished:
             _require_same_settings(group, record)
         earlier = group.finished.get(record["seed"])
@@ -110,26 +114,24 @@ def mean_and_deviation(values: Sequence[float], scale: float, decimals: int) -> 
 
 
 def rows(
-    groups: Sequence[Group],
-    reference: str | None = None,
-    keys: Sequence[str] | None = None,
-    names: Mapping[str, str] | None = None,
+    groups: Sequence[Group], reference: str | None = None, keys: Sequence[str] | None = None, for_paper: bool = False
 ) -> list[list[str]]:
     """The heading and one row per group. Benchmark and protocol get a column where they differ."""
     keys = ["seeds", *_figures(groups), "optimizer", "difference"] if keys is None else keys
     keys = [key for key in keys if key != "difference" or reference is not None]
     varying = [name for name in ("benchmark", "protocol") if len({getattr(group, name) for group in groups}) > 1]
     headings = {key: heading for key, (heading, *_) in COLUMNS.items()}
-    gain = f"Gain over {(names or {}).get(reference or '', reference)}"
+    names = [title(group, groups) if for_paper else group.own_name or group.strategy for group in groups]
+    references = (name for name, group in zip(names, groups, strict=True) if group.strategy == reference)
+    gain = f"Gain over {next(references, reference)}"
     gain += " (95% interval)" * any(len(group.finished) > 1 for group in groups)
     headings |= {"seeds": "Seeds", "optimizer": "Optimizer", "difference": gain}
     table = [["Strategy", *map(str.capitalize, varying), *(headings[key] for key in keys)]]
-    for group, difference in zip(groups, differences(groups, reference), strict=True):
+    for name, group, difference in zip(names, groups, differences(groups, reference), strict=True):
         failed = len(group.runs) - len(group.finished)
         cells = {key: mean_and_deviation(group.values(key), *COLUMNS[key][1:]) for key in keys if key in COLUMNS}
         cells["seeds"] = f"{len(group.finished)}" + (f" ({failed} failed)" if failed else "")
         cells |= {"optimizer": _setup(group), "difference": _with_interval(*difference) if difference else UNDEFINED}
-        name = (names or {}).get(group.strategy, group.strategy)
         table.append([name, *(getattr(group, part) for part in varying), *(cells[key] for key in keys)])
     return table
 
@@ -145,17 +147,26 @@ def paper_columns(groups: Sequence[Group]) -> list[str]:
     return ["acc", "bwt", "inference_bytes"] if has_labels else ["acc", "average_incremental_acc", "forgetting"]
 
 
-def title(group: Group, own_name: str | None = None) -> str:
-    """The row's name in a paper, such as "OSN (rho=0)". A name of the user's own still owns up to the router."""
+def title(group: Group, groups: Sequence[Group], with_protocol: bool = False) -> str:
+    """A group's name in a paper's table or figure, such as "OSN (rho=0)".
+
+    A borrowed router is mentioned even after a name that the user chose.
+    """
     strategy, _, variant = group.strategy.partition("@")
-    name = catalog.title(strategy) if strategy in catalog.STRATEGIES or catalog.is_import_path(strategy) else strategy
-    name, notes = (own_name, []) if own_name else (name, [*filter(None, variant.split(","))])
-    notes += router_note(group) if "router" not in name.lower() else []
+    name = group.own_name or _short_name(strategy, {other.strategy.partition("@")[0] for other in groups})
+    notes = variant.split(",") if variant and not group.own_name else []
+    if with_protocol and len({other.protocol for other in groups}) > 1 and group.protocol:
+        notes.append(group.protocol)
+    if _borrows_router(next(iter(group.runs.values()))) and "router" not in name.lower():
+        notes.append("with STILPlus's router")
     return f"{name} ({', '.join(notes)})" if notes else name
 
 
-def router_note(group: Group) -> list[str]:
-    return ["with STILPlus's router"] * _borrows_router(next(iter(group.runs.values())))
+def _short_name(strategy: str, shown: set[str]) -> str:
+    """As the papers spell it. An import path is cut to its last part, unless two would then look alike."""
+    is_unique = sum(catalog.title(other) == catalog.title(strategy) for other in shown) == 1
+    can_shorten = strategy in catalog.STRATEGIES or (catalog.is_import_path(strategy) and is_unique)
+    return catalog.title(strategy) if can_shorten else strategy
 
 
 def unequal_conditions(groups: Sequence[Group]) -> list[str]:
@@ -195,10 +206,22 @@ def _escaped(table: Sequence[Sequence[str]], escape: Callable[[str], str]) -> li
     return [[escape(printable(cell)) for cell in row] for row in table]
 
 
+def _in_blocks(table: Sequence[Sequence[str]], width: int) -> list[str]:
+    """Columns that do not fit into `width` characters go on in a further block, which repeats the names."""
+
+    def lines_of(columns: list[int]) -> list[str]:
+        return aligned([[row[0], *(row[column] for column in columns)] for row in table], are_figures=True)
+
+    blocks: list[list[int]] = [[]]
+    for column in range(1, len(table[0])):
+        if blocks[-1] and max(map(len, lines_of([*blocks[-1], column]))) > width:
+            blocks.append([])
+        blocks[-1].append(column)
+    return [line for block in blocks for line in ["", *lines_of(block)]][1:]
+
+
 def for_terminal(records: Sequence[Record]) -> str:
-    table = _escaped(rows(group_runs(records)), str)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
+    lines = _in_blocks(rows(group_runs(records)), shutil.get_terminal_size((sys.maxsize, 1)).columns)
     failures = [f"{r['strategy']}, seed {r['seed']} failed: {r['error']}" for r in records if not is_finished(r)]
     notes = [FWT_NOTE] if any(record["settings"].get("heads") == "per-task" for record in records) else []
     full = dict.fromkeys(

@@ -24,6 +24,7 @@ from avalanche_ext.inspection.roles import Plan, Role
 from avalanche_ext.serving.export import standalone, warn_of_unsaved_statistics
 from avalanche_ext.serving.finished import FinishedTasks, Label
 from avalanche_ext.store.tasks import Store
+from avalanche_ext.text import aligned
 
 MAX_ROUTER_SIZE = 20_000
 _LIVE_OBJECTS = ("_parts", "_host", "_dispatcher", "_other_plugins", "_interrupted")
@@ -118,8 +119,7 @@ class MethodPlugin(PickledByPublicName, Checked, Hooks):
             policy = ", ".join(part.treatment for part in self._parts if role in part.roles and not is_head_vector)
             full = f"{fullness[name]:.0%}" if name in fullness else ""
             rows.append((name, "x".join(map(str, tensor.shape)), role, policy or "per task", full))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = aligned(rows)
         kind = "pretrained" if plan["pretrained"] else "random"
         lines.append(f"Tasks: {len(finished.store.tasks)}. The initial weights are taken as {kind}.")
         if self._read_whole_batches is not None:

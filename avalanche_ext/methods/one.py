@@ -5,9 +5,32 @@ from typing import Unpack
 
 from avalanche_ext.arguments import Flag
 from avalanche_ext.engine.part import Part
+from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.hosts.plugin import MethodPlugin
 from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
-from avalanche_ext.methods.plus.starts import FreshStart, WarmStart
+from avalanche_ext.inspection.roles import Role
+
+
+class FreshStart(Part):
+    """Every task starts from the initial weights."""
+
+    def choose_start(self, task: CurrentTask) -> None:
+        if task.earlier and not task.returning:
+            task.start_afresh()
+
+
+class WarmStart(Part):
+    """Every task starts from all of the previous task's weights."""
+
+    def choose_start(self, task: CurrentTask) -> None:
+        if task.earlier and not task.returning:
+            task.start_afresh()
+            task.inherit(task.earlier[-1], inheritable(task))
+
+
+def inheritable(task: CurrentTask) -> list[str]:
+    """Every tensor but the frozen ones, and those that record which classes a head has."""
+    return [name for name in task.tensors if name not in task.frozen and task.role(name) != Role.CLASSES]
 
 
 @dataclass(kw_only=True, eq=False)

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from markdown_it import MarkdownIt
 
-from avalanche_ext.experiments import figures
+from avalanche_ext.experiments import figures, tables
 from avalanche_ext.experiments.cli import main
 from tests.helpers import FIXTURES
 
@@ -76,6 +76,32 @@ def test_columns_and_rows_are_chosen_and_named(report, tmp_path, capsys, monkeyp
     assert "Ours: new & 0.00 & 60.00 \\\\\nONE & 0.00 & 50.00" in (tmp_path / "table.tex").read_text()
     assert report(runs, flags=["--columns", "accuracy"]) == report(runs, flags=["--rows", "lwf"]) == 2
     assert "accuracy" in (errors := capsys.readouterr().err) and "lwf" in errors
+
+
+def test_figures_and_the_latex_table_give_rows_the_same_names(report, tmp_path, monkeypatch):
+    legends = []
+
+    def draw(groups):
+        legends.extend(text.get_text() for text in figures.accuracy_over_tasks(groups).legends[0].get_texts())
+
+    monkeypatch.setattr(figures, "FIGURES", {"lines": draw})
+    strategies = ["osn@rho=0", "stil+", "old.Method", "new.Method", "mine.Other"]
+    rows = ["osn@rho=0", "stil+:Ours", *strategies[2:]]
+    assert report([run(name, 0, 0.5) for name in strategies], flags=["--rows", *rows]) == 0
+    assert legends == ["OSN (rho=0)", "Ours", "old.Method", "new.Method", "Other"]
+    lines = (tmp_path / "table.tex").read_text().splitlines()
+    assert [line.partition(" & ")[0] for line in lines if " & " in line][1:] == legends
+
+
+def test_a_narrow_terminal_gets_every_column_in_blocks_that_fit(monkeypatch):
+    records = [run("one", 0, 0.5), run("stil+", 0, 0.6)]
+    monkeypatch.setenv("COLUMNS", "500")
+    wide = tables.for_terminal(records).splitlines()
+    monkeypatch.setenv("COLUMNS", "60")
+    narrow = tables.for_terminal(records).splitlines()
+    assert len(wide) == 3 and max(map(len, narrow)) <= 60 < len(wide[0])
+    for name, *cells in map(str.split, wide):
+        assert [cell for line in narrow if line.startswith(name) for cell in line.split()[1:]] == cells
 
 
 def test_a_row_says_when_our_router_chose_its_tasks(report, tmp_path, monkeypatch):

@@ -25,6 +25,7 @@ from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.errors import require
 from avalanche_ext.hosts.plugin import MethodPlugin
 from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.methods.one import FreshStart
 from avalanche_ext.methods.osn.flat_minima import FlatMinima, MixupAlpha
 from avalanche_ext.methods.osn.masks import Subnetworks
 from avalanche_ext.methods.osn.partition import Partition
@@ -38,7 +39,7 @@ from avalanche_ext.methods.plus.backward_transfer import (
 from avalanche_ext.methods.plus.head_start import HeadFromMeans
 from avalanche_ext.methods.plus.related import RelatedTasks
 from avalanche_ext.methods.plus.rounded_changes import RoundedChanges
-from avalanche_ext.methods.plus.starts import BestStart, DistilParent, FreshStart
+from avalanche_ext.methods.plus.starts import BestStart, DistilParent
 from avalanche_ext.methods.stil.early_stopping import HoldOut
 
 TaskBytes = Annotated[int | None, or_none(POSITIVE._replace(cast=math.floor))]

@@ -16,6 +16,7 @@ from avalanche_ext.inspection.nests import ABSENT_CLASS, logits_of, tensors_in
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.targets import is_id_column
 from avalanche_ext.inspection.tensors import owner
+from avalanche_ext.methods.one import inheritable
 from avalanche_ext.methods.plus.related import RelatedTasks
 
 PROBE_SAMPLES = 512
@@ -26,23 +27,6 @@ MARGIN = 0.02
 NEARLY_BEST = 0.8
 RIDGE = 0.5
 DISTILLATION_TEMPERATURE, DISTILLATION_WEIGHT = 2, 0.25
-
-
-class FreshStart(Part):
-    """Every task starts from the initial weights."""
-
-    def choose_start(self, task: CurrentTask) -> None:
-        if task.earlier and not task.returning:
-            task.start_afresh()
-
-
-class WarmStart(Part):
-    """Every task starts from all of the previous task's weights."""
-
-    def choose_start(self, task: CurrentTask) -> None:
-        if task.earlier and not task.returning:
-            task.start_afresh()
-            task.inherit(task.earlier[-1], _inheritable(task))
 
 
 class BestStart(Part):
@@ -63,7 +47,7 @@ class BestStart(Part):
         if skills := self.related.skills if self.related else {}:
             # A later task has inherited from more, so it wins unless it is clearly worse.
             self.whole_parent = [t for t, skill in skills.items() if skill >= NEARLY_BEST * max(skills.values())][-1]
-            task.inherit(self.whole_parent, _inheritable(task))
+            task.inherit(self.whole_parent, inheritable(task))
             return
         batch = task.data.labelled_sample(PROBE_SAMPLES)
         # Tokens are no targets for a regression.
@@ -86,7 +70,7 @@ class BestStart(Part):
             # from scratch. So it is the first to start afresh, unless that would leave nothing to inherit.
             called, order = task.layers(), task.call_order
             depth = order.index(called[max(1, called.index(min(helped, key=errors[parent].__getitem__)) - 1)])
-            body = [name for name in _inheritable(task) if task.role(name) != Role.HEAD]
+            body = [name for name in inheritable(task) if task.role(name) != Role.HEAD]
             task.inherit(parent, [name for name in body if _is_before(order, name, depth)])
 
 
@@ -126,14 +110,10 @@ def _inherit_whole_if_it_predicts(task: CurrentTask, parent: int, batch: Batch) 
     """A parent whose own head beats an untrained one was trained on much the same problem."""
     trial, values = task.trial(task.tensors.snapshot()), task.store.values(parent)
     fresh_loss = trial.loss(batch)
-    trial.tensors.assign({name: values[name] for name in _inheritable(task) if name in values})
+    trial.tensors.assign({name: values[name] for name in inheritable(task) if name in values})
     if predicts := trial.loss(batch) < fresh_loss:
-        task.inherit(parent, _inheritable(task))
+        task.inherit(parent, inheritable(task))
     return predicts
-
-
-def _inheritable(task: CurrentTask) -> list[str]:
-    return [name for name in task.tensors if name not in task.frozen and task.role(name) != Role.CLASSES]
 
 
 def _is_before(order: list[str], name: str, depth: int) -> bool:
