@@ -20,7 +20,7 @@ osn-paper:
     osn: [97.19, &old "Ours is from version 0.1."]
     wsn: [96.51, *old]
   cifar100:
-    "osn@rho=0,mixup_weight=0": [78.23, "Both are without Eq. 8 and 9. Ours has our kept directions."]
+    "osn@rho=0,mixup_weight=0": [78.23, "Both are without Eq. 8 and 9. Ours adds kept directions."]
     osn: [79.78]
     wsn: [75.86]
   cifar100-superclass:

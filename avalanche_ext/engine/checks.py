@@ -12,7 +12,7 @@ from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.samples import TaskData
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Passes, Trial
-from avalanche_ext.errors import InputError, refusal_of
+from avalanche_ext.errors import InputError, is_machine_failure, refusal_of
 from avalanche_ext.inspection.attributes import (
     Attributes,
     Logits,
@@ -22,7 +22,7 @@ from avalanche_ext.inspection.attributes import (
 )
 from avalanche_ext.inspection.checks import check_copyable, check_model
 from avalanche_ext.inspection.heads import Heads
-from avalanche_ext.inspection.nests import logits_of, map_tensors, row_count, take_rows, tensors_in
+from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, row_count, take_rows, tensors_in
 from avalanche_ext.inspection.roles import Plan, make_plan
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving.fingerprints import form_of
@@ -42,25 +42,38 @@ def example_batch(heads: Heads, passes: Passes, data: TaskData, has_own_classes:
         )
     if has_own_classes:  # The head may not have been sized to them yet, but any head has a class 0.
         example[1] = map_tensors(example[1], torch.zeros_like)
-    if size == 1:
-        return take_rows(example, slice(1))
     trial, rows = Trial(heads.copy(passes.task, {}), passes, data), []
-    with private_randomness(data.device):
-        refusal_of(lambda: rows.append(row_count(logits_of(trial.run(example)))))
-    if rows and rows[0] >= row_count(example):
-        return example
-    data.fixed_size = size
-    example = data.split(example, size)[0]
+    if size == 1:
+        example = take_rows(example, slice(1))
+    else:
+        with private_randomness(data.device):
+            refusal_of(lambda: rows.append(row_count(logits_of(trial.run(example)))))
+        if rows and rows[0] >= row_count(example):
+            return example
+        data.fixed_size = size
+        example = data.split(example, size)[0]
     try:
         with private_randomness(data.device):
             trial.run(example)
     except Exception as error:
+        if not is_machine_failure(error) and (advice := _advice_on_inputs(example[0], heads.model)):
+            raise InputError(f"The model cannot take this task's inputs ({error}). {advice}") from error
         error.add_note(
             "This happened as the method ran the model on a sample of the task, as evaluation would. If a plugin "
             "prepares the batches for training, have it do the same in before_eval_forward."
         )
         raise
     return example
+
+
+def _advice_on_inputs(x: Nest, model: nn.Module) -> str | None:
+    """Collating keeps NumPy's float64, and turns Python lists into one tensor for each position."""
+    if isinstance(x, list) and all(isinstance(part, Tensor) and part.dim() == 1 for part in x):
+        return "If a sample's input is a Python list, make it a tensor with torch.tensor(x)."
+    has_doubles = any(tensor.dtype == torch.float64 for tensor in tensors_in(x))
+    if has_doubles and all(parameter.dtype != torch.float64 for parameter in model.parameters()):
+        return "They are float64, and the model is not. Convert them with torch.as_tensor(x, dtype=torch.float32)."
+    return None
 
 
 def check_classes(task: CurrentTask) -> None:

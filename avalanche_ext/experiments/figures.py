@@ -148,22 +148,29 @@ def similar_tasks(groups: Sequence[Group]) -> Figure | None:
         return None
     group, seed, run = found[0]
     position = {int(task): index for index, task in enumerate(run["similar_tasks"])}
-    layers = list(next(iter(run["similar_tasks"].values())))
-    layers = layers[:: math.ceil(len(layers) / MAX_LAYERS) or 1]
-    if not layers:
+    agreeing: dict[str, list[str]] = {}  # Layers at which the same pairs were found share a panel.
+    for layer in next(iter(run["similar_tasks"].values())):
+        agreeing.setdefault(str([each.get(layer) for each in run["similar_tasks"].values()]), []).append(layer)
+    shown = list(agreeing.values())[:: math.ceil(len(agreeing) / MAX_LAYERS) or 1]
+    if not shown:
         return None
-    figure, panels = _panels(len(layers), 2.8, 2.9)
-    for layer, panel in zip(layers, panels, strict=True):
+    figure, panels = _panels(len(shown), 2.8, 3.1)
+    for layers, panel in zip(shown, panels, strict=True):
         grid = np.where(np.tri(len(position), k=-1), 0.15, np.nan)
         for task, by_layer in run["similar_tasks"].items():
-            grid[position[int(task)], [position[other] for other in by_layer.get(layer, ())]] = 1
+            grid[position[int(task)], [position[other] for other in by_layer.get(layers[0], ())]] = 1
         panel.imshow(grid, cmap="Blues", vmin=0, vmax=1)
-        panel.set(
-            title=textwrap.fill(f"Layer {printable(layer)}", TITLE_WIDTH), xlabel="Earlier task", ylabel="New task"
-        )
+        heading = "Every layer" if len(agreeing) == 1 else _layers_title(layers)
+        panel.set(title=heading, xlabel="Earlier task", ylabel="New task")
         _whole_ticks(panel.xaxis, panel.yaxis)
-    figure.suptitle(f"Dark: found similar by {_name(group, groups)}, seed {seed}")
+    figure.suptitle(f"{_name(group, groups)}, seed {seed}\nDark pairs were found similar, and pale ones were not.")
     return figure
+
+
+def _layers_title(layers: Sequence[str]) -> str:
+    """A long name breaks after its dots."""
+    text = f"Layer {printable(layers[0])}" + (f" and {len(layers) - 1} more" if layers[1:] else "")
+    return textwrap.fill(text.replace(".", ". "), TITLE_WIDTH).replace(". ", ".")
 
 
 FIGURES: dict[str, Callable[[Sequence[Group]], Figure | None]] = {

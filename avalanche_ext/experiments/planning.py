@@ -69,13 +69,14 @@ def trials(strategy: str, count: int) -> list[dict[str, Any]]:
 
 
 def is_tuned(record: dict[str, Any]) -> bool:
-    """Whether a run's settings won its job's trials, or are the winners that the quick protocol holds."""
+    """Whether a run's settings won its job's trials, or won on the same network and schedule in the quick protocol."""
     settings = record["settings"]
     section = protocol_file("quick").get(record["benchmark"], {}) if settings.get("protocol") == "quick" else {}
+    tuned_on = {key: section[key] for key in ("model", "width", "epochs") if key in section}
     section = section.get(settings["scenario"], {}) if "scenario" in settings else section
     won = section.get("strategies", {}).get(record["strategy"])
     used = {**settings, **settings.get("options", {})}
-    is_held = won is not None and all(used.get(key) == value for key, value in won.items())
+    is_held = won is not None and all(used.get(key) == value for key, value in (won | tuned_on).items())
     return bool(record.get("tuned")) or is_held
 
 

@@ -47,7 +47,7 @@ def report(
             figures.draw_all([group for group in groups if group.benchmark == benchmark], out, ["pdf", "png"], prefix)
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
-    print(tables.markdown(table) + f"\nTables and figures are in {out}.")
+    print(tables.as_text(table) + f"\n\nTables and figures are in {out}.")
     if unequal := tables.unequal_conditions(groups):
         print(f"Warning: the rows differ in {', '.join(unequal)}, so they may not be comparable.", file=sys.stderr)
 

@@ -23,7 +23,7 @@ def on_slurm(execute: Callable[[Any], Any], calls: Sequence[Any], job: Job) -> I
     try:
         import submitit
     except ImportError:
-        raise InputError('--slurm needs submitit. In a clone, run: pip install ".[slurm]"') from None
+        raise InputError('--slurm needs submitit. In a clone, run: pip install -e ".[slurm]"') from None
     folder = job.folder / "slurm"
     try:
         # submitit reads % in its folder as a placeholder, and Slurm does too.

@@ -34,6 +34,7 @@ COLUMNS = {
     "router_acc": ("ACC % of router alone", 100, 2),
 }
 OTHER_COLUMNS = ("seeds", "optimizer", "difference")
+METRICS_NOTE = "The columns are defined in docs/reference.md, under Metrics."
 FWT_NOTE = "With a head per task, FWT is near 0 for every method: an unlearnt task's head is untrained."
 UNDEFINED = "n/a"
 
@@ -195,7 +196,7 @@ def _setup(group: Group) -> str:
     """What makes a comparison unequal, if anything does."""
     run = next(iter(group.runs.values()))
     settings = run["settings"]
-    if "optimizer" not in settings:
+    if "optimizer" not in settings or settings.get("strategy") == "prototypes":
         return UNDEFINED
     marks = ["one head"] * (settings.get("heads") == "one") + ["our router"] * _borrows_router(run)
     marks += ["untuned"] * (not is_tuned(run))
@@ -206,29 +207,30 @@ def _escaped(table: Sequence[Sequence[str]], escape: Callable[[str], str]) -> li
     return [[escape(printable(cell)) for cell in row] for row in table]
 
 
-def _in_blocks(table: Sequence[Sequence[str]], width: int) -> list[str]:
-    """Columns that do not fit into `width` characters go on in a further block, which repeats the names."""
+def as_text(table: Sequence[Sequence[str]]) -> str:
+    """Empty columns are left out. Those that do not fit the terminal go on below, beside the names again."""
+    width = shutil.get_terminal_size((sys.maxsize, 1)).columns
+    filled = [column for column in range(1, len(table[0])) if any(row[column] != UNDEFINED for row in table[1:])]
 
     def lines_of(columns: list[int]) -> list[str]:
         return aligned([[row[0], *(row[column] for column in columns)] for row in table], are_figures=True)
 
     blocks: list[list[int]] = [[]]
-    for column in range(1, len(table[0])):
+    for column in filled:
         if blocks[-1] and max(map(len, lines_of([*blocks[-1], column]))) > width:
             blocks.append([])
         blocks[-1].append(column)
-    return [line for block in blocks for line in ["", *lines_of(block)]][1:]
+    return "\n\n".join("\n".join(lines_of(block)) for block in blocks)
 
 
 def for_terminal(records: Sequence[Record]) -> str:
-    lines = _in_blocks(rows(group_runs(records)), shutil.get_terminal_size((sys.maxsize, 1)).columns)
     failures = [f"{r['strategy']}, seed {r['seed']} failed: {r['error']}" for r in records if not is_finished(r)]
-    notes = [FWT_NOTE] if any(record["settings"].get("heads") == "per-task" for record in records) else []
+    notes = [METRICS_NOTE] + [FWT_NOTE] * any(record["settings"].get("heads") == "per-task" for record in records)
     full = dict.fromkeys(
         r["strategy"] for r in records if any(share > 0.999 for share in r.get("fullness", {}).values())
     )
     notes += [f"A layer has no room left under {', '.join(full)}: see layer_room.png."] if full else []
-    return "\n".join([*lines, "", *notes, *map(printable, failures)]).rstrip()
+    return "\n".join([as_text(rows(group_runs(records))), "", *notes, *map(printable, failures)])
 
 
 def markdown(table: Sequence[Sequence[str]]) -> str:

@@ -47,8 +47,8 @@ def check_experience(method: Any, strategy: Any, unlabelled: bool) -> None:
     if unlabelled and not method.works_without_labels:
         raise InputError(
             f"{name} needs task labels, but this is a second experience with label 0. Pass infer_task=True to do "
-            "without labels, build the benchmark with return_task_id=True, or pass allow_revisit=True to train task 0 "
-            "further."
+            "without labels, or allow_revisit=True to train task 0 further; both are arguments of the strategy. Or "
+            "build the benchmark with return_task_id=True."
         )
     # A projecting method closes each experience's input directions, so tiny ones fill it before it has learnt.
     cause = f"{name} protects each experience once it ends, and so cannot learn"
@@ -70,8 +70,9 @@ def warn_of_training_again(label: int | str, experience: Any, unlabelled: bool) 
     """A stream without labels is one task by design. But if another stream starts, its data was hardly meant so."""
     if not unlabelled or experience.logging().current_experience == 0:
         warnings.warn(
-            f"Task {label!r} is finished, and is now trained further, which changes its outputs. To add a new task, "
-            "use learn(), or a label that is not among finished_tasks(). If you mean this, pass allow_revisit=True.",
+            f"Task {label!r} is finished, and is now trained further, which changes its outputs. A new task needs a "
+            "name or label that is not among finished_tasks(). If you mean this, build the strategy with "
+            "allow_revisit=True.",
             stacklevel=2,
         )
 

@@ -73,7 +73,7 @@ def pretrained_classifier(
         if lora_rank:
             _add_adapter(backbone, lora_rank)
     except ImportError as error:
-        raise InputError(f'{name} needs {error.name}. In a clone, run: pip install ".[pretrained]"') from None
+        raise InputError(f'{name} needs {error.name}. In a clone, run: pip install -e ".[pretrained]"') from None
     body = TextFeatures(backbone) if input_shape is None else ImageFeatures(backbone, image_size, lora_rank > 0)
     example = torch.zeros(1, 1, dtype=torch.long) if input_shape is None else torch.zeros(1, *input_shape)
     with torch.no_grad():

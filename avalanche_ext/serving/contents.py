@@ -24,7 +24,7 @@ def contents(path: str | os.PathLike[str]) -> tuple[str, list[list[str]]]:
         for count, label in enumerate(store.labels, start=1):
             routing, before, so_far = stored_bytes(columns.get(label)), so_far, _bytes_of_first(store, count)
             parent = _parent(store, label)
-            source = "" if parent is None else names.get(parent, "a forgotten task")
+            source = "none" if parent is None else names.get(parent, "a forgotten task")
             freed = whole - store.without(label).nbytes() + routing
             rows.append([names[label], _listed(tasks[label]), f"{so_far - before + routing:,}", source, f"{freed:,}"])
         use = "It can be trained on." if tree["training"] else "It is for inference only."

@@ -85,12 +85,13 @@ class FinishedTasks:
         given = task.item() if hasattr(task, "item") and getattr(task, "ndim", 0) == 0 else task
         label = self.named(given) if isinstance(given, str) else given
         if not isinstance(label, Integral | float) or label not in self.store:
-            finished = list(map(self.name, sorted(self.store.labels)))
-            listed = (
-                f"{finished[:MAX_LISTED]} and {len(finished) - MAX_LISTED} more" if finished[MAX_LISTED:] else finished
-            )
-            raise InputError(f"Task {given!r} has not been learnt. Finished tasks: {listed or 'none'}.")
+            raise InputError(f"Task {given!r} has not been learnt. Finished tasks: {self._listed()}.")
         return int(label)
+
+    def _listed(self) -> str:
+        finished = list(map(self.name, sorted(self.store.labels)))
+        more = f" and {len(finished) - MAX_LISTED} more" if finished[MAX_LISTED:] else ""
+        return f"{finished[:MAX_LISTED]}{more}" if finished else "none"
 
     def named(self, name: str) -> int | None:
         return next((label for label, outline in self.outlines.items() if outline.name == name), None)
@@ -145,8 +146,8 @@ class FinishedTasks:
     def evidence(self, x: Nest) -> Tensor:
         if self.router is None or list(self.router.columns) != self.store.labels:
             raise InputError(
-                "Without a task, predicting needs a finished task, and `infer_task=True` from the first task on. "
-                "Train with that, or give the task."
+                "An input's task can be found only if every task was learnt with infer_task=True, so give the task. "
+                f"Finished tasks: {self._listed()}."
             )
         if not row_count(x):
             raise InputError("The inputs have no rows, so there is no task to find. Give at least one.")

@@ -156,7 +156,7 @@ def _token_ids(texts: list[str], name: str, max_tokens: int) -> Tensor:
 
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     except ImportError:
-        raise InputError('Texts need transformers. In a clone, run: pip install ".[pretrained]"') from None
+        raise InputError('Texts need transformers. In a clone, run: pip install -e ".[pretrained]"') from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = textwrap.shorten(str(error), 160)
         raise InputError(f"Cannot load a tokenizer from {name} ({cause}). Name a text model on the Hub.") from None

@@ -8,6 +8,8 @@ from markdown_it import MarkdownIt
 
 from avalanche_ext.experiments import figures, tables
 from avalanche_ext.experiments.cli import main
+from avalanche_ext.experiments.planning import plan_runs
+from avalanche_ext.experiments.settings import Job
 from tests.helpers import FIXTURES
 
 AWKWARD = r"=a|b_c & 5% $x^2$ <i>\input{y} [z]*"
@@ -94,14 +96,32 @@ def test_figures_and_the_latex_table_give_rows_the_same_names(report, tmp_path, 
 
 
 def test_a_narrow_terminal_gets_every_column_in_blocks_that_fit(monkeypatch):
-    records = [run("one", 0, 0.5), run("stil+", 0, 0.6)]
+    table = tables.rows(tables.group_runs([run("one", 0, 0.5), run("stil+", 0, 0.6)]))
     monkeypatch.setenv("COLUMNS", "500")
-    wide = tables.for_terminal(records).splitlines()
+    wide = tables.as_text(table).splitlines()
     monkeypatch.setenv("COLUMNS", "60")
-    narrow = tables.for_terminal(records).splitlines()
+    narrow = tables.as_text(table).splitlines()
     assert len(wide) == 3 and max(map(len, narrow)) <= 60 < len(wide[0])
+    assert "FWT" in table[0] and "FWT" not in wide[0].replace("FWT vs ONE", "")
     for name, *cells in map(str.split, wide):
         assert [cell for line in narrow if line.startswith(name) for cell in line.split()[1:]] == cells
+
+
+def test_layers_that_found_the_same_similar_tasks_share_a_panel():
+    long = "encoder.layer.2.attention.query.base"
+    found = {"0": {long: [], "b": [], "c": []}, "1": {long: [0], "b": [], "c": [0]}}
+    figure = figures.similar_tasks(tables.group_runs([run("stil", 0, 0.5) | {"similar_tasks": found}]))
+    panels = [(panel.get_title(), panel.images[0].get_array()[1, 0] == 1) for panel in figure.axes]
+    assert panels == [("Layer encoder.layer.2.\nattention.query.base and\n1 more", True), ("Layer b", False)]
+
+
+@pytest.mark.parametrize(
+    ("changed", "is_tuned"), [({}, True), ({"model": "facebook/dinov2-small"}, False), ({"epochs": 1}, False)]
+)
+def test_the_protocols_settings_count_as_tuned_only_on_its_own_network_and_schedule(changed, is_tuned):
+    (planned,) = plan_runs(Job(benchmark="cifar100", scenario="class", strategies=["stil+"], **changed))
+    record = run("stil+", 0, 0.5) | {"benchmark": "cifar100", "settings": planned.model_dump()}
+    assert tables.rows(tables.group_runs([record]), keys=["optimizer"])[1][1].endswith("untuned") != is_tuned
 
 
 def test_a_row_says_when_our_router_chose_its_tasks(report, tmp_path, monkeypatch):

@@ -146,7 +146,7 @@ def test_inspect_says_what_each_task_holds_and_what_forgetting_it_would_free(kin
     assert (
         sum(int(row[2].replace(",", "")) for row in rows) == strategy.inference_bytes() == store_of(strategy).nbytes()
     )
-    assert rows[1][3:-1] == (["acme"] if kind is STILPlus else [])
+    assert rows[1][3:-1] == (["acme"] if kind is STILPlus else ["none"])
     before = strategy.inference_bytes()
     strategy.forget("acme")
     assert int(rows[0][-1].replace(",", "")) == before - strategy.inference_bytes()
@@ -159,6 +159,18 @@ def test_inspect_reads_every_format_and_refuses_other_files(folder, capsys):
         ["5", "not named"],
     ]
     assert cli.main(["inspect", str(FIXTURES / folder / "logits.safetensors")]) == 2
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+@pytest.mark.parametrize(
+    ("convert", "advice"), [(lambda x: x.double().numpy(), "dtype=torch.float32"), (torch.Tensor.tolist, "Python list")]
+)
+def test_inputs_that_collate_into_the_wrong_type_are_refused_with_the_fix(convert, advice, batch_size):
+    strategy = build(STILPlus, MODELS["plain"](), train_mb_size=batch_size)
+    with pytest.raises(InputError, match=advice):
+        strategy.learn([(convert(x), y) for x, y in customer("acme")], "acme")
+    strategy.learn(customer("acme"), "acme")
+    assert strategy.finished_tasks() == ["acme"]
 
 
 def test_a_stored_file_keeps_its_names_and_classes():
