@@ -17,8 +17,8 @@ stil-paper:
   cifar100-fceleba: {stil: [65.46]}
 osn-paper:
   pmnist:
-    osn: [97.19, &old "Ours is from version 0.1."]
-    wsn: [96.51, *old]
+    osn: [97.19, "Ours adds kept directions."]
+    wsn: [96.51]
   cifar100:
     "osn@rho=0,mixup_weight=0": [78.23, "Both are without Eq. 8 and 9. Ours adds kept directions."]
     osn: [79.78]
