@@ -108,6 +108,7 @@ cifar100:
     one: {lr: 0.003}
     one-warm: {lr: 0.003}
     osn: {lr: 0.003, density: 0.5}
+    stil: {lr: 0.001, energy: 0.99}
     stil+: {lr: 0.003}
     wsn: {lr: 0.003, density: 0.5}
 
