@@ -46,9 +46,9 @@ def check_experience(method: Any, strategy: Any, unlabelled: bool) -> None:
     name, experience = type(method).__name__.removesuffix("Plugin"), strategy.experience
     if unlabelled and not method.works_without_labels:
         raise InputError(
-            f"{name} needs task labels, but this is a second experience with label 0. Pass infer_task=True to do "
-            "without labels, or allow_revisit=True to train task 0 further; both are arguments of the strategy. Or "
-            "build the benchmark with return_task_id=True."
+            f"{name} needs task labels, but this is a second experience with label 0. Give the strategy "
+            "infer_task=True to do without labels, build the benchmark with return_task_id=True, or give the strategy "
+            "allow_revisit=True to train task 0 further."
         )
     # A projecting method closes each experience's input directions, so tiny ones fill it before it has learnt.
     cause = f"{name} protects each experience once it ends, and so cannot learn"
