@@ -105,6 +105,7 @@ cifar100:
       joint: {lr: 0.003}
       stil+: {lr: 0.001}
   strategies:
+    gem: {lr: 0.001, memory_strength: 0.5}
     one: {lr: 0.003}
     one-warm: {lr: 0.003}
     osn: {lr: 0.003, density: 0.5}
