@@ -71,8 +71,10 @@ def trials(strategy: str, count: int) -> list[dict[str, Any]]:
 def is_tuned(record: dict[str, Any]) -> bool:
     """Whether a run's settings won its job's trials, or won on the same network and schedule in the quick protocol."""
     settings = record["settings"]
-    section = protocol_file("quick").get(record["benchmark"], {}) if settings.get("protocol") == "quick" else {}
-    tuned_on = {key: section[key] for key in ("model", "width", "epochs") if key in section}
+    quick = protocol_file("quick")
+    section = quick.get(record["benchmark"], {}) if settings.get("protocol") == "quick" else {}
+    shared = quick["all"] | section
+    tuned_on = {key: shared[key] for key in ("model", "width", "epochs", "batch_size", "schedule") if key in shared}
     section = section.get(settings["scenario"], {}) if "scenario" in settings else section
     won = section.get("strategies", {}).get(record["strategy"])
     used = {**settings, **settings.get("options", {})}

@@ -116,7 +116,14 @@ def test_layers_that_found_the_same_similar_tasks_share_a_panel():
 
 
 @pytest.mark.parametrize(
-    ("changed", "is_tuned"), [({}, True), ({"model": "facebook/dinov2-small"}, False), ({"epochs": 1}, False)]
+    ("changed", "is_tuned"),
+    [
+        ({}, True),
+        ({"model": "facebook/dinov2-small"}, False),
+        ({"epochs": 1}, False),
+        ({"set": {"batch_size": 8}}, False),
+        ({"set": {"schedule": "constant"}}, False),
+    ],
 )
 def test_the_protocols_settings_count_as_tuned_only_on_its_own_network_and_schedule(changed, is_tuned):
     (planned,) = plan_runs(Job(benchmark="cifar100", scenario="class", strategies=["stil+"], **changed))
