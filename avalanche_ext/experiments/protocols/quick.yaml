@@ -47,7 +47,7 @@ pmnist:
     one-warm: {lr: 0.003}
     osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
     stil: {lr: 0.001, energy: 0.99}
-    stil+: {lr: 0.003}
+    stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     wsn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
 
 split-mnist:
@@ -105,6 +105,7 @@ cifar100:
       joint: {lr: 0.003}
       stil+: {lr: 0.001}
   strategies:
+    ewc: {lr: 0.001, ewc_lambda: 3000}
     gem: {lr: 0.001, memory_strength: 0.5}
     one: {lr: 0.003}
     one-warm: {lr: 0.003}
