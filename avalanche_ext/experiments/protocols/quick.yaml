@@ -107,6 +107,7 @@ cifar100:
   strategies:
     ewc: {lr: 0.001, ewc_lambda: 3000}
     gem: {lr: 0.001, memory_strength: 0.5}
+    lwf: {lr: 0.001, alpha: 1}
     one: {lr: 0.003}
     one-warm: {lr: 0.003}
     osn: {lr: 0.003, density: 0.5}
