@@ -3,6 +3,8 @@
 A random head sends random gradients into the first steps, which spoil the pretrained features.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,7 @@ SAMPLES, BATCH = 1024, 256
 # At a class's mean, its logit leads the others by about this much. A larger lead would leave nothing to learn.
 MARGIN = 6
 ABSENT_LOGIT = -12
+HALVINGS = 6
 
 
 class HeadFromMeans(Part):
@@ -39,9 +42,26 @@ class HeadFromMeans(Part):
         offsets = means - means.mean(0)
         if 0 < (spread := offsets.square().sum(1).mean()) < torch.inf:
             weight, bias = sorted((task.tensors[name].detach() for name in names), key=Tensor.dim, reverse=True)
-            rows = MARGIN / spread * offsets
+            rows = _scale(task, features, places, means, MARGIN / spread) * offsets
             weight.zero_()[classes] = rows.to(weight)
             bias.fill_(ABSENT_LOGIT)[classes] = -(rows * (means + means.mean(0))).sum(1).to(bias) / 2
+
+
+def _scale(task: CurrentTask, features: Tensor, places: Tensor, means: Tensor, usual: Tensor) -> Tensor:
+    """Where classes overlap, the usual scale makes the head so sure of its errors that its loss is above that of
+    guessing. Its gradients would then spoil the features, so the scale is halved as often as gives the least loss.
+    """
+    counts = places.bincount()[places]
+    checked = counts > 1  # A class's only sample says nothing of how new ones lie around its mean.
+    if not checked.any():
+        return usual
+    distances, places, counts = torch.cdist(features[checked], means).square(), places[checked], counts[checked]
+    # On average, a new sample's squared distance from its class's mean is larger by this factor.
+    distances[torch.arange(len(places)), places] *= (counts + 1) / (counts - 1)
+    scales = [usual / 2**halvings for halvings in range(HALVINGS + 1)]
+    losses = torch.stack([nn.functional.cross_entropy(-scale / 2 * distances, places) for scale in scales])
+    losses = task.passes.mean_over_processes(losses)
+    return scales[int(losses.argmin())] if losses[0] > math.log(len(means)) else usual
 
 
 def _through_head(task: CurrentTask, head: str) -> tuple[Tensor, Tensor, Tensor] | None:

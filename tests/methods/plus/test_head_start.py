@@ -1,10 +1,13 @@
 """On a pretrained model, a new head starts from the class means."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
 from avalanche_ext import OSNPlus, STILPlus
+from avalanche_ext.methods.plus.head_start import MARGIN
 from avalanche_ext.parts import Part
 from tests.helpers import Headed, blobs, dataset, stream, trained
 
@@ -50,3 +53,33 @@ def test_a_head_that_predicts_the_labels_already_is_kept():
     x, model = torch.randn(300, 12), nn.Sequential(body(), nn.Linear(16, 3))
     before = model(x).detach()
     torch.testing.assert_close(starting_logits(STILPlus, model, x, before.argmax(1)), before)
+
+
+def two_classes(count, gap):
+    y = torch.arange(count) % 2
+    return torch.randn(count, 64) + gap * y[:, None], y
+
+
+def logits_from_means(x, y, inputs):
+    """The features are the inputs themselves, and the model's own head predicts nothing."""
+    model, start = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2)), Start(inputs)
+    nn.init.eye_(model[0].weight)
+    nn.init.zeros_(model[1].weight)
+    trained(STILPlus, stream(dataset(x, y, 0)), model, extra_parts=[start], pretrained=True)
+    return start.logits[0]
+
+
+def test_where_classes_overlap_the_head_starts_better_than_guessing_on_new_samples():
+    (x, y), (new_x, new_y) = two_classes(80, gap=0.2), two_classes(2000, gap=0.2)
+    logits = logits_from_means(x, y, new_x)
+    assert nn.functional.cross_entropy(logits, new_y) < math.log(2)
+    nearest = torch.cdist(new_x, torch.stack([x[y == 0].mean(0), x[y == 1].mean(0)])).argmin(1)
+    assert torch.equal(logits.argmax(1), nearest)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 80])
+def test_classes_that_lie_apart_keep_the_whole_margin_from_one_sample_on(count):
+    x, y = two_classes(count, gap=2)
+    logits = logits_from_means(x, y, x[y == 0].mean(0, keepdim=True))[0]
+    # Two means are twice as far from each other as from their centre, which doubles the margin.
+    assert float(logits[0] - logits[1]) == pytest.approx(2 * MARGIN, rel=1e-3)
