@@ -22,8 +22,8 @@ class Start(Part):
         self.logits.append(task.trial().run([self.x]))
 
 
-def starting_logits(kind, model, x, y, **options):
-    start = Start(x)
+def starting_logits(kind, model, x, y, inputs=None, **options):
+    start = Start(x if inputs is None else inputs)
     trained(kind, stream(dataset(x, y, 0)), model, extra_parts=[start], **{"pretrained": True} | options)
     return start.logits[0]
 
@@ -62,11 +62,10 @@ def two_classes(count, gap):
 
 def logits_from_means(x, y, inputs):
     """The features are the inputs themselves, and the model's own head predicts nothing."""
-    model, start = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2)), Start(inputs)
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2))
     nn.init.eye_(model[0].weight)
     nn.init.zeros_(model[1].weight)
-    trained(STILPlus, stream(dataset(x, y, 0)), model, extra_parts=[start], pretrained=True)
-    return start.logits[0]
+    return starting_logits(STILPlus, model, x, y, inputs)
 
 
 def test_where_classes_overlap_the_head_starts_better_than_guessing_on_new_samples():
