@@ -1,7 +1,7 @@
 """STILPlus on one LoRA adapter, against one PEFT adapter per task. A stopped command resumes.
 
 `--data` holds clinc150.csv (split, domain, intent, text), CIFAR-100, and as asc/ the folder dat/ of Ke et al.'s
-LifelongSentClass. Each contender takes the best of three learning rates on the first tasks' validation data.
+LifelongSentClass. Each contender takes the best of three learning rates on validation data.
 """
 
 import argparse
@@ -29,9 +29,9 @@ from avalanche_ext.streams import from_datasets
 BATCH = 16
 RATES = (1e-3, 3e-3, 9e-3)
 HEAD_RATES = (3e-3, 1.5e-2, 7.5e-2)
-TUNING_TASKS = {"clinc150": 2, "sentiment": 5, "cifar100": 2}
+TUNING_TASKS = {"clinc150": 2, "sentiment": 19, "cifar100": 2}
 HEADS, ONE_ADAPTER, ADAPTERS = "A head per task", "One adapter, a head per task", "An adapter per task"
-OURS, NO_LABELS = "STILPlus", "STILPlus, no task labels"
+OURS, NO_LABELS, TUNED_EARLY = "STILPlus", "STILPlus, no task labels", "STILPlus, tuned on five tasks"
 SHARES = {OURS: None, "STILPlus, an eighth": 1 / 8, "STILPlus, a twentieth": 1 / 20}  # of an adapter's bytes
 
 Result = dict[str, float]
@@ -179,19 +179,21 @@ def measure(data: Path, title: str, name: str, rate: float, seed: int, split: st
 
 def best_rate(data: Path, title: str, name: str) -> float:
     """The variants of STILPlus take the rate of its default."""
+    tasks = 5 if name == TUNED_EARLY else TUNING_TASKS[title]
     name = OURS if name.startswith(OURS) else name
 
     def validation(rate: float) -> float:
-        return show({name: rate} | cached(measure)(data, title, name, rate, 0, "val", TUNING_TASKS[title]))["acc"]
+        return show({name: rate} | cached(measure)(data, title, name, rate, 0, "val", tasks))["acc"]
 
     return max(HEAD_RATES if name == HEADS else RATES, key=validation)
 
 
 def compare(data: Path, title: str, seeds: list[int]) -> list[dict[str, Any]]:
     rows = []
-    for name in [HEADS, ADAPTERS, ONE_ADAPTER, *SHARES, *([NO_LABELS] if title != "sentiment" else [])]:
+    for name in [HEADS, ADAPTERS, ONE_ADAPTER, *SHARES, TUNED_EARLY if title == "sentiment" else NO_LABELS]:
         rate, own_seeds = best_rate(data, title, name), seeds[:1] if SHARES.get(name) else seeds
-        runs = [cached(measure)(data, title, name, rate, seed, "test", None) for seed in own_seeds]
+        method = OURS if name == TUNED_EARLY else name
+        runs = [cached(measure)(data, title, method, rate, seed, "test", None) for seed in own_seeds]
         row = {"Method": name, "Rate": rate, "Seeds": len(runs)}
         row |= {"ACC %": mean_and_deviation([run["acc"] for run in runs], 100, 2)}
         for heading, key in (("File per task, kB", "file"), ("A further task, kB", "added")):
