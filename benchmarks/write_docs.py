@@ -31,7 +31,6 @@ PICTURES = {"pmnist": "accuracy_over_tasks", "femnist10": "accuracy_against_cost
 IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "gem")}  # More would hide each other.
 # Flags that give a result's command back the settings it ran with, where its protocol has changed since.
 REPEAT_WITH = dict.fromkeys(("permuted-digits", "pmnist"), "--tune-seeds 1")
-REPEAT_WITH["pmnist-parts"] = "--set optimizer=adam lr=0.003"
 
 
 def pages() -> list[Path]:
