@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from avalanche_ext.core.devices import precise
-from avalanche_ext.core.subspace import MAX_DENSE_WIDTH
 
 # Packing a smaller basis saves no time, and packing a larger one costs two copies of it.
 MIN_PACKED, MAX_PACKED = 50_000, 2**21
@@ -22,7 +21,7 @@ class NullSpace:
     def __init__(self, basis: Tensor, transposed: bool = False) -> None:
         self.transposed = transposed
         self.groups, self.width, rank = basis.shape
-        self._is_complement = 2 * rank > self.width and self.width <= MAX_DENSE_WIDTH
+        self._is_complement = 2 * rank > self.width
         vectors = _complement(precise(basis)).to(basis.dtype).to(basis.device) if self._is_complement else basis
         self._lead = () if self.groups == 1 else (self.groups,)
         self.vectors, self._dtype = vectors.shape[-1], vectors.dtype
@@ -53,7 +52,9 @@ class NullSpace:
 def _complement(basis: Tensor) -> Tensor:
     groups, width, rank = basis.shape
     if groups == 1:  # No column is padding, so the far quicker QR will do.
-        return torch.linalg.qr(basis, "complete").Q[..., rank:]
+        last_columns = basis.new_zeros(1, width, width - rank)
+        last_columns[0, rank:].fill_diagonal_(1)
+        return torch.ormqr(*torch.geqrf(basis), last_columns)
     identity = torch.eye(width, dtype=torch.float64, device=basis.device)
     values, vectors = torch.linalg.eigh(identity - basis @ basis.mT)
     free = values > 0.5

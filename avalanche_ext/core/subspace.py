@@ -4,86 +4,118 @@ Every tensor here leads with a `groups` axis, which is 1 except in grouped convo
 padded with zero columns.
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from avalanche_ext.core.devices import precise
 
-# Past this width a layer is described by as many rows, not by a (width, width) matrix.
-MAX_DENSE_WIDTH = 1024
 # Eigenvalues under this share of the energy are float32 noise, and their vectors arbitrary.
-NOISE = 1e-10
-
-
-class Spectrum(NamedTuple):
-    """The SVD of a layer's inputs R, with the strongest direction first."""
-
-    values: Tensor  # squared singular values, (groups, k)
-    vectors: Tensor  # (groups, width, k)
-    energy: Tensor  # ‖R‖², (groups, 1)
-    device: torch.device
-
-    @property
-    def energy_from_here_on(self) -> Tensor:
-        """For each direction, the energy in it and in all weaker ones."""
-        return self.values.flip(-1).cumsum(-1).flip(-1)
-
-    def leading(self, wanted: Tensor) -> Tensor:
-        """The first vectors, for which `wanted` (groups, k) is true. Those that hold only noise are left out."""
-        kept = wanted & (self.values > NOISE * self.energy)
-        count = int(kept.sum(-1).max())
-        return self.vectors[..., :count] * kept[:, None, :count]
-
-    def basis(self, wanted: Tensor) -> Tensor:
-        """As `leading`, in float32 on the layer's device."""
-        return self.leading(wanted).float().contiguous().to(self.device)
+NOISE = 1e-12
+BLOCK = 256  # Rows are widened to float64 this many at a time.
 
 
 class InputGram:
-    """RᵀR of the rows R (groups, n, width) that one weight has multiplied."""
+    """RᵀR of the rows R (groups, n, width) that one weight has multiplied.
+
+    It holds R while that is the smaller, and RᵀR from then on. So it is exact at any width, and its memory is bounded
+    however many rows come.
+    """
 
     def __init__(self) -> None:
         self._gram: Tensor | None = None
         self._rows: list[Tensor] = []
+        self._count = 0
+        self._sum: Tensor | float = 0
+        self._between_samples: Tensor | float = 0
 
-    def add(self, rows: Tensor) -> "InputGram":
-        self.device = rows.device
-        if rows.shape[-1] > MAX_DENSE_WIDTH:
-            self._rows.append(rows.to(torch.float32, copy=True))
-        else:
-            gram = precise(rows).mT @ precise(rows)
-            self._gram = gram if self._gram is None else self._gram + gram
+    def add(self, rows: Tensor, between_samples: Tensor | float = math.inf) -> "InputGram":
+        """Nobody may write to `rows` afterwards. Where a sample has many rows, `between_samples` is the part of their
+        variance that does not come from their positions.
+        """
+        groups, count, width = rows.shape
+        self.device, self._count = rows.device, self._count + count
+        self._sum += sum(precise(block).sum(1) for block in rows.split(BLOCK, dim=1))
+        self._between_samples += between_samples
+        self._rows.append(rows)
+        if self._count > width:
+            if self._gram is None:
+                self._gram = precise(rows[:, :0]).new_zeros(groups, width, width)
+            for block in self._blocks():
+                self._gram.baddbmm_(block.mT, block)
+            self._rows = []
         return self
 
-    def spectrum(self, outside: Tensor | None = None, most: int | None = None) -> Spectrum:
-        """The SVD of R or, given a basis B, of R - R B Bᵀ. Either way, the energy is that of the whole of R.
+    def scale(self, factor: Tensor) -> None:
+        """Multiplies the energy of each group by `factor` (groups, 1)."""
+        root = factor.sqrt()
+        self._rows = [rows * root[..., None].to(rows.device, torch.float32) for rows in self._rows]
+        self._gram = None if self._gram is None else self._gram.mul_(factor[..., None])
+        self._sum, self._between_samples = self._sum * root, self._between_samples * factor
 
-        With `most`, it has only that many of the strongest directions.
-        """
-        basis = None if outside is None else precise(outside)
+    @property
+    def nbytes(self) -> int:
+        return sum(rows.nbytes for rows in self._rows) if self._gram is None else self._gram.nbytes
+
+    @property
+    def energy(self) -> Tensor:
+        """‖R‖², as (groups, 1)."""
         if self._gram is not None:
-            gram, energy = self._gram, self._gram.diagonal(dim1=1, dim2=2).sum(-1)
-            if basis is not None:
-                gram = _remove(_remove(gram, basis).mT, basis)
-            values, vectors = torch.linalg.eigh(gram)
-            values, vectors = values.flip(-1)[:, :most].clamp(min=0), vectors.flip(-1)[..., :most]
-            return Spectrum(values, vectors, energy[:, None], self.device)
-        rows = precise(torch.cat(self._rows, dim=1))
-        energy = rows.square().sum((1, 2))
-        if basis is not None:
-            rows = _remove(rows, basis)
-        values, left = torch.linalg.eigh(rows @ rows.mT)
-        values = values.flip(-1)[:, :most].clamp(min=0)
-        vectors = (rows.mT @ left.flip(-1)[..., :most]).div_(values.sqrt().clamp(min=1e-30)[:, None])
-        return Spectrum(values, vectors, energy[:, None], self.device)
+            return self._gram.diagonal(dim1=1, dim2=2).sum(-1, keepdim=True)
+        return torch.stack([block.square().sum((1, 2)) for block in self._blocks()]).sum(0)[:, None]
+
+    @property
+    def variance(self) -> Tensor:
+        """The energy by which samples differ, as (groups, 1). An offset adds none, nor its edges against padding."""
+        energy = self.energy
+        about_mean = energy - torch.as_tensor(self._sum).square().sum(-1, keepdim=True) / self._count
+        return about_mean.minimum(torch.as_tensor(self._between_samples).to(energy)).maximum(NOISE * energy)
+
+    def basis(self, unprotected: Tensor, outside: Tensor | None = None) -> Tensor:
+        """The fewest directions that leave at most the energy `unprotected` (groups, 1) of R outside of themselves
+        and of the basis `outside`.
+        """
+        return self._leading(lambda values: values.flip(-1).cumsum(-1).flip(-1) > unprotected, outside)[1]
+
+    def strongest(self, count: int) -> Tensor:
+        """The top eigenvectors (groups, width, r). There are fewer than `count` if the inputs span fewer."""
+        return self._leading(lambda values: values[:, :count] > 0)[1]
 
     def factor(self) -> Tensor:
-        """At most MAX_DENSE_WIDTH rows with this Gram matrix; a wider layer keeps its strongest directions."""
-        values, vectors, *_ = self.spectrum(most=MAX_DENSE_WIDTH)
-        return vectors.mul_(values.sqrt()[:, None]).mT.float().contiguous().to(self.device)
+        """At most `width` rows that have this Gram matrix."""
+        if self._gram is None:
+            return torch.cat(self._rows, dim=1).float()
+        values, vectors = self._leading(lambda values: values > 0)
+        return vectors.mul_(values.sqrt().to(vectors)[:, None]).mT.contiguous()
+
+    def _leading(self, wanted: Callable[[Tensor], Tensor], outside: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The squared singular values and the vectors of R or, given a basis B, of R - R B Bᵀ, the strongest first.
+
+        `wanted` says from all the values which of the first ones to return. The vectors are in float32.
+        """
+        known = None if outside is None or not outside.numel() else precise(outside)
+        rows = None if self._gram is not None else _remove(precise(torch.cat(self._rows, dim=1)), known)
+        gram = _remove(_remove(self._gram, known).mT, known) if rows is None else rows @ rows.mT
+        values, vectors = torch.linalg.eigh(gram)
+        del gram
+        values = values.flip(-1).clamp(min=0)
+        kept = wanted(values)
+        kept = kept & (values > NOISE * self.energy)[:, : kept.shape[1]]
+        count = int(kept.sum(-1).max())
+        values, vectors = values[:, :count], vectors[..., vectors.shape[-1] - count :].flip(-1) * kept[:, None, :count]
+        if rows is not None:
+            vectors = rows.mT @ vectors.div_(values.sqrt().clamp(min=1e-30)[:, None])
+        return values, vectors.float().contiguous().to(self.device)
+
+    def _blocks(self) -> Iterator[Tensor]:
+        return (precise(block) for rows in self._rows for block in rows.split(BLOCK, dim=1))
 
 
-def _remove(rows: Tensor, basis: Tensor) -> Tensor:
-    return rows - rows @ basis @ basis.mT
+def _remove(rows: Tensor, basis: Tensor | None) -> Tensor:
+    """R - R B Bᵀ. B is orthonormal only to float32, so a single pass would leave a trace of a large mean."""
+    if basis is None:
+        return rows
+    inside = rows @ basis
+    return rows.baddbmm(inside.baddbmm(inside, basis.mT @ basis, beta=2, alpha=-1), basis.mT, alpha=-1)

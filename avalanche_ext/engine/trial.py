@@ -1,7 +1,7 @@
 """The passes that a method runs beside the step's own: on the live model, or on a private copy with other weights."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -119,7 +119,7 @@ class Trial:
         found = layer_features(self.tensors, layers, self.run, self._data.split(batch, MAX_BATCH))
         return {layer: features[: row_count(batch)] for layer, features in found.items()}
 
-    def grams(self, names: Collection[str], samples: int) -> dict[str, InputGram]:
-        """The Gram matrices of the current task's inputs to the weights `names`."""
-        samples = min(samples, len(self._data.dataset))
-        return collect_grams(self.tensors, names, self.run, self._data.batches(samples, MAX_GRAM_BATCH), samples)
+    def grams(self, names: Collection[str], samples: int) -> Iterator[tuple[str, InputGram]]:
+        """The Gram matrices of the current task's inputs to the weights `names`, one at a time to save memory."""
+        chosen = torch.randperm(len(self._data.dataset))[:samples]
+        return collect_grams(self.tensors, names, self.run, lambda: self._data.batches_of(chosen, MAX_GRAM_BATCH))

@@ -20,7 +20,7 @@ class Entry(NamedTuple):
 _BASELINES = "avalanche_ext.experiments.baselines"
 _ROUTING = ("infer_task", "router_size")
 _COMMON = ("pretrained", "allow_revisit", *_ROUTING)
-_BASES = (*_COMMON, "energy", "energy_step", "basis_samples")
+_BASES = (*_COMMON, "energy", "energy_step", "centred", "basis_samples")
 _DETECTOR = ("kept_samples", "similarity_threshold", "top_k", "similarity_rule", "layer_wise", "compared_tasks")
 _TRANSFER = ("similarity_loss", "transfer_head", "open_similar", "patience", "refresh_statistics")
 _MASKS = (*_COMMON, "density", "score_lr")
@@ -30,7 +30,7 @@ _RELATED = ("backward_transfer", "kept_samples", "blend", "similarity_threshold"
 
 STRATEGIES = {
     "stil": Entry("avalanche_ext.STIL", (*_BASES, *_DETECTOR, *_TRANSFER)),
-    "osn": Entry("avalanche_ext.OSN", (*_SHARING, "energy", "basis_samples", "kept_directions")),
+    "osn": Entry("avalanche_ext.OSN", (*_SHARING, "energy", "centred", "basis_samples", "kept_directions")),
     "stil+": Entry("avalanche_ext.STILPlus", (*_COMMON, *_CHANGES, *_RELATED)),
     "osn+": Entry("avalanche_ext.OSNPlus", (*_SHARING, *_CHANGES)),
     "gpm": Entry("avalanche_ext.GPM", _BASES),

@@ -1,5 +1,6 @@
 """Read what layers receive, through hooks that last one block."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -8,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_ext.core.devices import uploaded
+from avalanche_ext.core.devices import precise, uploaded
 from avalanche_ext.core.seeding import generator
-from avalanche_ext.core.subspace import MAX_DENSE_WIDTH, InputGram
+from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.inspection.layers import rule_for
 from avalanche_ext.inspection.nests import Nest, row_count, tensors_in
 from avalanche_ext.inspection.tensors import NamedTensors
@@ -19,6 +20,7 @@ Forward = Callable[[Nest], Any]  # runs one batch
 
 MAX_FEATURES = 1024
 MAX_ROWS_PER_SAMPLE = 32
+MIN_GRAM_BYTES = 32 * 2**20
 
 
 @contextmanager
@@ -47,23 +49,47 @@ def watching_rows(model: NamedTensors, names: Collection[str], see: Callable[[st
 
 
 def collect_grams(
-    model: NamedTensors, names: Collection[str], forward: Forward, batches: Iterable[Nest], samples: int
-) -> dict[str, InputGram]:
-    """Run `batches`, which hold `samples` samples in all. Patches and positions are thinned at random."""
+    model: NamedTensors, names: Collection[str], forward: Forward, batches: Callable[[], Iterable[Nest]]
+) -> Iterator[tuple[str, InputGram]]:
+    """Yields the inputs of each weight that `batches` reach. Patches and positions are thinned at random.
+
+    The Gram matrices of all layers can outweigh the model many times. So one pass over the batches measures only as
+    many layers as take half the model's bytes, and always at least one.
+    """
+    budget = max(MIN_GRAM_BYTES, sum(weight.nbytes for weight in model.parameters.values()) // 2)
     grams: dict[str, InputGram] = {}
+    deferred = set(names)
 
     def see(name: str, rows: Tensor) -> None:
-        per_sample = MAX_DENSE_WIDTH / samples if rows.shape[-1] > MAX_DENSE_WIDTH else MAX_ROWS_PER_SAMPLE
-        most = max(1, round(per_sample * row_count(batch)))
-        if rows.shape[1] > most:
-            rows = rows[:, torch.randperm(rows.shape[1], device=rows.device)[:most]]
+        if name in deferred or not rows.numel():
+            return
         with torch.autocast(rows.device.type, enabled=False):
-            grams.setdefault(name, InputGram()).add(rows)
+            kept = _thinned(rows, MAX_ROWS_PER_SAMPLE * row_count(batch))
+            variance = kept.shape[1] * _variance_between_samples(rows, row_count(batch))
+            grams.setdefault(name, InputGram()).add(kept, variance)
+        while len(grams) > 1 and sum(gram.nbytes for gram in grams.values()) > budget:
+            deferred.add(grams.popitem()[0])
 
-    with watching_rows(model, names, see):
-        for batch in batches:
-            forward(batch)
-    return grams
+    while deferred:
+        watched, deferred = deferred, set()
+        for batch in batches():
+            with watching_rows(model, watched - deferred, see):
+                forward(batch)
+        while grams:
+            yield grams.popitem()
+
+
+def _thinned(rows: Tensor, most: int) -> Tensor:
+    """A copy, since the model may go on to overwrite a layer's input."""
+    return rows[:, torch.randperm(rows.shape[1], device=rows.device)[:most]] if rows.shape[1] > most else rows.clone()
+
+
+def _variance_between_samples(rows: Tensor, samples: int) -> Tensor | float:
+    """Of an average row, about the mean of its own position. It is infinite where a batch cannot tell."""
+    if samples == 1 or rows.shape[1] <= samples or rows.shape[1] % samples:
+        return math.inf
+    by_sample = rows.unflatten(1, (samples, -1))
+    return precise(by_sample.to(torch.promote_types(rows.dtype, torch.float32)).var(1).sum(-1).mean(-1, keepdim=True))
 
 
 def layer_features(

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
-from avalanche_ext.arguments import Count, SharePerLayer
+from avalanche_ext.arguments import Count, Flag, SharePerLayer
 from avalanche_ext.engine.part import Part
 from avalanche_ext.hosts.plugin import MethodPlugin
 from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.methods.statistics import FitStatistics
 from avalanche_ext.methods.stil.bases import Bases, EnergyStep
-from avalanche_ext.methods.stil.batch_norm import FrozenNorms
+from avalanche_ext.methods.stil.batch_norm import FrozenNorms, RefreshStatistics
 from avalanche_ext.methods.stil.projection import OrthogonalSteps
 
 
@@ -22,13 +23,14 @@ class GPMPlugin(MethodPlugin):
 
     energy: SharePerLayer = 0.97
     energy_step: EnergyStep = 0
+    centred: Flag = True
     basis_samples: Count = 1000
 
     works_without_labels = True
 
     def parts(self) -> list[Part]:
-        bases = Bases(self.energy, self.energy_step, self.basis_samples)
-        return [FrozenNorms(), bases, OrthogonalSteps(bases)]
+        bases = Bases(self.energy, self.energy_step, self.basis_samples, self.centred)
+        return [FrozenNorms(), bases, OrthogonalSteps(bases), FitStatistics(), RefreshStatistics()]
 
 
 class GPM(ContinualStrategy):
@@ -36,6 +38,8 @@ class GPM(ContinualStrategy):
 
     :param energy: The share of a layer's input energy that is protected. A list gives one per layer.
     :param energy_step: Added to `energy` after each task, up to 1.
+    :param centred: Our rule: `energy` is a share of the inputs' variance, so that their mean cannot fill it. `False`
+        counts the energy about zero, as the paper does, and needs normalised inputs.
     :param basis_samples: How many of a task's samples its input directions are measured on.
     """
 
@@ -46,6 +50,7 @@ class GPM(ContinualStrategy):
         *,
         energy: float | Sequence[float] = 0.97,
         energy_step: float = 0,
+        centred: bool = True,
         basis_samples: int = 1000,
         **common: Unpack[CommonArguments],
     ) -> None:

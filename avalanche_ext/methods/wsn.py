@@ -8,6 +8,7 @@ from avalanche_ext.engine.part import Part
 from avalanche_ext.hosts.plugin import MethodPlugin
 from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
 from avalanche_ext.methods.osn.masks import SharedSubnetworks, capacity
+from avalanche_ext.methods.statistics import FitStatistics
 
 
 @dataclass(kw_only=True, eq=False)
@@ -18,7 +19,7 @@ class WSNPlugin(MethodPlugin):
     score_lr: Amount = 0.01
 
     def parts(self) -> list[Part]:
-        return [SharedSubnetworks(self.density, self.score_lr)]
+        return [SharedSubnetworks(self.density, self.score_lr), FitStatistics()]
 
     def capacity(self) -> float:
         return capacity(self._finished.store.masks, lambda _: 0)

@@ -21,8 +21,7 @@ from avalanche_ext.store.encodings import Anchor, Anchored, Masked, anchor
 
 def strongest_directions(inputs: InputGram, count: int) -> Tensor:
     """The top eigenvectors (groups, width, r) in 8 bits. There are fewer than `count` if the inputs span fewer."""
-    spectrum = inputs.spectrum(most=count)
-    return in_8_bits(spectrum.leading(spectrum.values > 0)).to(inputs.device)
+    return in_8_bits(inputs.strongest(count))
 
 
 class KeptDirections(Part):
@@ -46,10 +45,9 @@ class KeptDirections(Part):
 
     def encode(self, task: CurrentTask) -> None:
         with private_randomness(task.store.device):
-            grams = task.trial().grams(task.names(Role.LAYER), self.samples)
-        for name, gram in grams.items():
-            if (directions := strongest_directions(gram, self.count)).numel():
-                task.draft.keep_anchor(name, _anchor(task, name, task.tensors[name], directions))
+            for name, inputs in task.trial().grams(task.names(Role.LAYER), self.samples):
+                if (directions := strongest_directions(inputs, self.count)).numel():
+                    task.draft.keep_anchor(name, _anchor(task, name, task.tensors[name], directions))
 
 
 def _anchor(task: CurrentTask, name: str, weight: Tensor, directions: Tensor) -> Anchor:

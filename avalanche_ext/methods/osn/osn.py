@@ -43,7 +43,7 @@ We depart from the paper, or fill its gaps, as follows:
 from dataclasses import dataclass
 from typing import Annotated, Unpack
 
-from avalanche_ext.arguments import SHARE, Amount, Count, CountOrZero, Share, ShareOrZero, or_none
+from avalanche_ext.arguments import SHARE, Amount, Count, CountOrZero, Flag, Share, ShareOrZero, or_none
 from avalanche_ext.engine.part import Part
 from avalanche_ext.hosts.plugin import MethodPlugin
 from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
@@ -52,6 +52,7 @@ from avalanche_ext.methods.osn.kept_directions import KeptDirections
 from avalanche_ext.methods.osn.masks import SharedSubnetworks, capacity
 from avalanche_ext.methods.osn.null_space import OldInputs
 from avalanche_ext.methods.osn.partition import Partition
+from avalanche_ext.methods.statistics import FitStatistics
 
 
 @dataclass(kw_only=True, eq=False)
@@ -62,6 +63,7 @@ class OSNPlugin(MethodPlugin):
     score_lr: Amount = 0.01
     shared_fraction: ShareOrZero = 0.8
     energy: Annotated[float | None, or_none(SHARE)] = 0.99
+    centred: Flag = True
     basis_samples: Count = 1000
     kept_directions: CountOrZero = 16
     rho: Amount = 0.05
@@ -71,7 +73,7 @@ class OSNPlugin(MethodPlugin):
 
     def parts(self) -> list[Part]:
         shares = self.shared_fraction > 0
-        inputs = OldInputs(self.energy, self.basis_samples) if shares and self.energy else None
+        inputs = OldInputs(self.energy, self.basis_samples, self.centred) if shares and self.energy else None
         keeps_directions = shares and self.kept_directions > 0
         masks = SharedSubnetworks(self.density, self.score_lr, inputs is not None, keeps_directions)
         parts: list[Part] = [masks] if inputs is None else [inputs, masks]
@@ -79,6 +81,7 @@ class OSNPlugin(MethodPlugin):
             parts.append(Partition(masks, self.shared_fraction, inputs, moves_finished_tasks=True))
         if self.rho or self.mixup_weight:
             parts.append(FlatMinima.of(self, masks, on_first_task=False))
+        parts.append(FitStatistics())
         if keeps_directions:
             parts.append(KeptDirections(self.kept_directions, self.basis_samples, inputs))
         return parts
@@ -97,6 +100,8 @@ class OSN(ContinualStrategy):
         projection then spreads those steps over the whole layer.
     :param energy: The share of earlier tasks' input energy that shared weights must not disturb (Eq. 12). `None` lets
         them move freely.
+    :param centred: Our rule: `energy` is a share of the inputs' variance, so that their mean cannot fill it, and all
+        tasks count alike. `False` counts the energy about zero, as the paper does, and needs normalised inputs.
     :param basis_samples: How many of a task's samples its input directions are measured on.
     :param kept_directions: Our addition: at each layer, a finished task keeps its outputs along this many of its
         strongest input directions, where later tasks then cannot change it. 0 leaves it out, as the paper does.
@@ -116,6 +121,7 @@ class OSN(ContinualStrategy):
         score_lr: float = 0.01,
         shared_fraction: float = 0.8,
         energy: float | None = 0.99,
+        centred: bool = True,
         basis_samples: int = 1000,
         kept_directions: int = 16,
         rho: float = 0.05,

@@ -13,7 +13,7 @@ from avalanche_ext.inspection.nests import row_count
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.osn.fast_masks import top_share
 from avalanche_ext.methods.osn.masks import Subnetworks
-from avalanche_ext.methods.osn.null_space import OldInputs, null_space_of
+from avalanche_ext.methods.osn.null_space import OldInputs
 
 WARM_UP_SAMPLES, WARM_UP_BATCH = 512, 64
 
@@ -54,7 +54,7 @@ class Partition(Part):
         while self._awaiting_projection and self.old_inputs is not None:
             name, shared = self._awaiting_projection.popitem()
             transposed = is_transposed(task.tensors.modules[owner(name)])
-            null_space = null_space_of(self.old_inputs.gram(name), self.old_inputs.energy, transposed)
+            null_space = self.old_inputs.null_space(name, transposed)
             self.masks.weights[name].constrain = partial(projected_step, shared.to(torch.uint8), null_space)
 
     def release(self) -> None:

@@ -40,6 +40,7 @@ from avalanche_ext.methods.plus.head_start import HeadFromMeans
 from avalanche_ext.methods.plus.related import RelatedTasks
 from avalanche_ext.methods.plus.rounded_changes import RoundedChanges
 from avalanche_ext.methods.plus.starts import BestStart, DistilParent
+from avalanche_ext.methods.statistics import FitStatistics
 from avalanche_ext.methods.stil.early_stopping import HoldOut
 
 TaskBytes = Annotated[int | None, or_none(POSITIVE._replace(cast=math.floor))]
@@ -70,7 +71,7 @@ class STILPlusPlugin(MethodPlugin):
             parts += [held_out, rehearsal, BackwardTransfer(held_out, related, rehearsal)]
         if self.blend and isinstance(start, BestStart):
             parts.append(InterpolateWithParent(start, held_out) if self.backward_transfer else DistilParent(start))
-        return [*parts, RoundedChanges(self.task_bytes)]
+        return [*parts, RoundedChanges(self.task_bytes), FitStatistics(rounded=True)]
 
     def similar_tasks(self, task: int | str) -> dict[str, list[Any]]:
         return self._parts.find(RelatedTasks).found_for(task, self._finished)
@@ -147,7 +148,7 @@ class OSNPlusPlugin(MethodPlugin):
             parts.append(Partition(masks, self.shared_fraction, old_inputs=None, moves_finished_tasks=False))
         if self.rho or self.mixup_weight:
             parts.append(FlatMinima.of(self, masks, on_first_task=True))
-        return [*parts, RoundedChanges(self.task_bytes, masks)]
+        return [*parts, RoundedChanges(self.task_bytes, masks), FitStatistics(rounded=True)]
 
 
 class OSNPlus(ContinualStrategy):

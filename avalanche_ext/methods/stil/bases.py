@@ -23,13 +23,14 @@ from avalanche_ext.store.tasks import Store
 EnergyStep = Annotated[float, number("in [0, 1)", lambda value: 0 <= value < 1)]
 
 
-def new_basis(inputs: InputGram, energy: float, known: Tensor | None = None) -> Tensor:
+def new_basis(inputs: InputGram, energy: float, centred: bool, known: Tensor | None = None) -> Tensor:
     """The fewest directions that, together with the `known` ones, hold the share `energy` of the inputs R.
 
-    They span the subspace of Eq. 16.
+    They span the subspace of Eq. 16, and come from the SVD of R (Eq. 17), or of R - R B Bᵀ (Eq. 19). The mean of R can
+    fill that share alone. So if `centred`, what is left open is measured against the variance of R, and not ‖R‖².
     """
-    spectrum = inputs.spectrum(outside=known)  # the SVD of R (Eq. 17), or of R - R B Bᵀ (Eq. 19)
-    return spectrum.basis(spectrum.energy_from_here_on > (1 - energy) * spectrum.energy)  # Eq. 18 and 20
+    whole = inputs.variance if centred else inputs.energy
+    return inputs.basis(unprotected=(1 - energy) * whole, outside=known)  # Eq. 18 and 20
 
 
 class Bases(Part):
@@ -37,24 +38,37 @@ class Bases(Part):
 
     b_j holds only what task j added. With `keep_subspaces`, `state["subspaces"][weight][j]` holds all that it uses.
     Those only choose which part of B opens, and protect nothing, so 8 bits are enough for them.
+
+    Tasks share no head, so `state["heads"][j][weight]` has the bases of task j's own, for when it is trained further.
     """
 
     def __init__(
-        self, energy: float | Sequence[float], energy_step: float, samples: int, keep_subspaces: bool = False
+        self,
+        energy: float | Sequence[float],
+        energy_step: float,
+        samples: int,
+        centred: bool,
+        keep_subspaces: bool = False,
     ) -> None:
         self.energy = [energy] if isinstance(energy, int | float) else list(energy)
-        self.energy_step, self.samples, self.keep_subspaces = energy_step, samples, keep_subspaces
-        self.state = {"bases": {}, "tasks": []}
+        self.energy_step, self.samples, self.centred = energy_step, samples, centred
+        self.keep_subspaces = keep_subspaces
+        self.state = {"bases": {}, "tasks": [], "heads": {}}
 
     def after_storing(self, task: CurrentTask) -> None:
-        names, rise = self.protected_weights(task), self.energy_step * len(self.state["tasks"])
-        for name, inputs in task.trial().grams(names, self.samples).items():
+        names, rise = task.matrices(Role.LAYER, Role.HEAD), self.energy_step * len(self.state["tasks"])
+        for name, inputs in task.trial().grams(names, self.samples):
             energy = min(1.0, self.energy[min(names.index(name), len(self.energy) - 1)] + rise)
-            known = self.basis(name) if name in self.state["bases"] else None
-            self.state["bases"].setdefault(name, []).append(new_basis(inputs, energy, known))
-            if self.keep_subspaces and known is not None and not task.unlabelled:
+            known = self.protecting(name, task.label)
+            added = new_basis(inputs, energy, self.centred, known)
+            if task.role(name) == Role.HEAD:
+                head = self.state["heads"].setdefault(task.label, {})
+                head[name] = added if known is None else torch.cat([known, added], dim=-1)
+                continue
+            self.state["bases"].setdefault(name, []).append(added)
+            if self.keep_subspaces and known is not None and not task.returning:
                 subspaces = self.state.setdefault("subspaces", {}).setdefault(name, {})
-                subspaces[task.label] = in_8_bits(new_basis(inputs, energy))
+                subspaces[task.label] = in_8_bits(new_basis(inputs, energy, self.centred))
         self.state["tasks"].append(task.key)
         for parts in self.state["bases"].values():
             if len(parts) < len(self.state["tasks"]):  # This task never called the layer.
@@ -73,12 +87,13 @@ class Bases(Part):
         kept = self.state.get("subspaces", {}).get(name, {})
         return normalize(kept[task].float(), dim=1) if task in kept else self.added_by(name, task)
 
-    def protected_weights(self, task: CurrentTask) -> list[str]:
-        """While the only label seen is 0, later experiences may share the head. So until then it gets bases too."""
-        return task.matrices(Role.LAYER, Role.HEAD) if {task.label, *task.earlier} == {0} else task.names(Role.LAYER)
+    def protecting(self, name: str, task: int, without: Collection[int] = ()) -> Tensor | None:
+        """B or, for a head, the bases of that task's earlier data. None if the weight's inputs were never seen."""
+        return self.basis(name, without) if name in self.state["bases"] else self.state["heads"].get(task, {}).get(name)
 
     def forget(self, task: int) -> None:
         """Later tasks rely on the directions that a task added, so only those of the latest tasks open again."""
+        self.state["heads"].pop(task, None)
         for subspaces in self.state.get("subspaces", {}).values():
             subspaces.pop(task, None)
         owners = self.state["tasks"] = [None if owner == task else owner for owner in self.state["tasks"]]

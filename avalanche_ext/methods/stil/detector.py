@@ -118,6 +118,8 @@ class SimilarTasks(Findings):
         self.similar_anywhere: list[int] = []  # the tasks that pass it at any layer
 
     def choose_start(self, task: CurrentTask) -> None:
+        if task.returning and not task.unlabelled:  # It keeps the samples and the findings of its first data.
+            return
         layers, hidden = task.layers(), task.layers(with_head=False)
         self.similar = {layer: [] for layer in hidden}
         ranked = dict.fromkeys(hidden, [other for other in reversed(task.earlier) if other != task.key])
@@ -133,7 +135,7 @@ class SimilarTasks(Findings):
                 # Rank by the deepest layer first, since that is what a head reads.
                 self.similar_anywhere = list(dict.fromkeys(other for at in reversed(found.values()) for other in at))
         if self.top_k and not task.unlabelled:
-            self.chosen = {layer: self.choose(tasks) + [task.key] * task.returning for layer, tasks in ranked.items()}
+            self.chosen = {layer: self.choose(tasks) for layer, tasks in ranked.items()}
         self.state["similar"][task.key] = {layer: sorted(tasks) for layer, tasks in self.similar.items()}
 
     def kept(self, task: int) -> Nest:

@@ -21,9 +21,8 @@ from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.stil.bases import Bases
 from avalanche_ext.methods.stil.detector import SimilarTasks
-from avalanche_ext.methods.stil.fast_projection import PROJECT_DISTANCE_EVERY, ProjectedInputs, cheapest_projection
+from avalanche_ext.methods.stil.fast_projection import ProjectedInputs, inputs_are_cheaper
 
-CORRECT_EVERY = 32
 # A direction opens if its squared cosines with the nearest tasks' subspaces sum to more than this.
 MIN_OVERLAP = 0.01
 
@@ -31,11 +30,9 @@ MIN_OVERLAP = 0.01
 class ProjectedWeight:
     """One layer's weight, and the null space of B that it may move in."""
 
-    def __init__(self, weight: nn.Parameter, null_space: NullSpace, layer: nn.Module, under_sgd: bool = False) -> None:
+    def __init__(self, weight: nn.Parameter, null_space: NullSpace, layer: nn.Module) -> None:
         self.weight, self.null_space, self.start = weight, null_space, weight.detach().clone()
-        way = cheapest_projection(layer, null_space, under_sgd)
-        self.projects_distance_only = way == "distance"
-        self.inputs = ProjectedInputs(layer, null_space) if way == "inputs" else None
+        self.inputs = ProjectedInputs(layer, null_space) if inputs_are_cheaper(layer, null_space) else None
 
     def before_backward(self) -> None:
         if self.inputs is not None:
@@ -43,14 +40,14 @@ class ProjectedWeight:
 
     def project_gradient(self) -> None:
         """Eq. 6."""
-        is_done = self.projects_distance_only or (self.inputs is not None and self.inputs.were_projected())
+        is_done = self.inputs is not None and self.inputs.were_projected()
         if not is_done and self.weight.grad is not None:
             self.null_space.project_in_place(self.weight.grad)
 
     @torch.no_grad()
     def project_distance(self) -> None:
         """Projects the sum of the task's steps, since Adam, weight decay and penalties leave the null space."""
-        self.weight.copy_(self.start + self.null_space.project(self.weight - self.start))
+        torch.add(self.start, self.null_space.project(self.weight - self.start), out=self.weight)
 
     def release(self) -> None:
         if self.inputs is not None:
@@ -88,20 +85,19 @@ class OrthogonalSteps(Part):
 
     def begin(self, task: CurrentTask) -> None:
         bases, found = self.bases, self.detector
-        names = bases.protected_weights(task) if task.unlabelled else task.names(Role.LAYER)
-        is_sgd = type(task.optimizer) is torch.optim.SGD
-        for name in names if bases.state["tasks"] else ():
-            if name not in bases.state["bases"]:  # A head of an unregistered type has no bases, so it is frozen.
-                self._frozen[name] = task.tensors[name].detach().clone()
-                continue
+        for name in task.matrices(Role.LAYER, *[Role.HEAD] * task.returning) if bases.state["tasks"] else ():
             layer = owner(name)
-            protected = bases.basis(name, without=found.similar.get(layer, ()) if found and self.open_similar else ())
+            unprotected = found.similar.get(layer, ()) if found and self.open_similar else ()
+            if (protected := bases.protecting(name, task.label, without=unprotected)) is None:
+                self._frozen[name] = task.tensors[name].detach().clone()  # as a head of an unregistered type is
+                continue
             chosen = found.chosen.get(layer, ()) if found else ()
             opened, closed = split_basis(protected, [bases.subspace(name, other) for other in chosen])
             if opened.numel():
                 self.opened[name] = opened
             weight, module = task.tensors.parameters[name], task.tensors.modules[layer]
-            self.projected[name] = ProjectedWeight(weight, NullSpace(closed, is_transposed(module)), module, is_sgd)
+            self.projected[name] = ProjectedWeight(weight, NullSpace(closed, is_transposed(module)), module)
+        is_sgd = type(task.optimizer) is torch.optim.SGD
         self._steps_leave_null_space = not is_sgd or any(group["weight_decay"] for group in task.optimizer.param_groups)
         fullness = bases.fullness(task.store)
         self._room.check(task.label, {name: share for name, share in fullness.items() if name not in self.opened})
@@ -118,13 +114,8 @@ class OrthogonalSteps(Part):
             weight.project_gradient()
 
     def constrain_step(self, task: CurrentTask) -> None:
-        steps = task.step + 1
-        if self._steps_leave_null_space and steps % CORRECT_EVERY == 0:
+        if self._steps_leave_null_space or self._frozen:
             self._project_distances(task)
-        elif steps % PROJECT_DISTANCE_EVERY == 0:
-            for weight in self.projected.values():
-                if weight.projects_distance_only:
-                    weight.project_distance()
 
     def after_epoch(self, task: CurrentTask) -> None:
         self._project_distances(task)

@@ -57,9 +57,9 @@ from avalanche_ext.arguments import (
     or_none,
 )
 from avalanche_ext.engine.part import Part
-from avalanche_ext.errors import require
 from avalanche_ext.hosts.plugin import MethodPlugin
 from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.methods.statistics import FitStatistics
 from avalanche_ext.methods.stil.bases import Bases, EnergyStep
 from avalanche_ext.methods.stil.batch_norm import FrozenNorms, RefreshStatistics
 from avalanche_ext.methods.stil.detector import THRESHOLDS, SimilarTasks
@@ -76,6 +76,7 @@ class STILPlugin(MethodPlugin):
 
     energy: SharePerLayer = 0.97
     energy_step: EnergyStep = 0
+    centred: Flag = True
     basis_samples: Count = 1000
     kept_samples: KeptSamples = 300
     similarity_threshold: Threshold = None
@@ -92,19 +93,17 @@ class STILPlugin(MethodPlugin):
     works_without_labels = True
 
     def parts(self) -> list[Part]:
-        kept, refresh = self.kept_samples, self.refresh_statistics
-        require(kept > 0 or not refresh, "kept_samples", kept, "above 0 with refresh_statistics=True")
         judging = self.similarity_threshold, self.similarity_rule, self.layer_wise
-        detector = SimilarTasks(kept, *judging, self.top_k, self.compared_tasks)
+        detector = SimilarTasks(self.kept_samples, *judging, self.top_k, self.compared_tasks)
         start = StartFromSimilarTasks(detector, self.transfer_head)
-        bases = Bases(self.energy, self.energy_step, self.basis_samples, keep_subspaces=self.top_k > 0)
+        bases = Bases(self.energy, self.energy_step, self.basis_samples, self.centred, keep_subspaces=self.top_k > 0)
         steps = OrthogonalSteps(bases, detector, self.open_similar)
-        parts = [FrozenNorms(), detector, start, bases, steps, TaskResidual(steps)]
+        parts = [FrozenNorms(), detector, start, bases, steps, TaskResidual(steps), FitStatistics(rounded=True)]
         if self.similarity_loss:
             parts.append(SimilarityLoss(steps, detector, self.similarity_loss))
         if self.patience:
             parts += [held_out := HoldOut(), EarlyStopping(held_out, self.patience)]
-        if refresh or (refresh is None and self.top_k and kept):
+        if self.refresh_statistics is not False:
             parts.append(RefreshStatistics(detector))
         return parts
 
@@ -118,6 +117,8 @@ class STIL(ContinualStrategy):
     :param energy: The share of a layer's input energy that is protected (ε of Eq. 18 and 20). More forgets less, and
         leaves later tasks less room. A list gives one per layer, and its last value serves the rest.
     :param energy_step: Added to `energy` after each task, up to 1.
+    :param centred: Our rule: `energy` is a share of the inputs' variance, so that their mean cannot fill it. `False`
+        counts the energy about zero, as the paper does, and needs normalised inputs.
     :param basis_samples: How many of a task's samples its input directions are measured on.
     :param kept_samples: How many inputs of each task are kept to find similar tasks by. Of large inputs it keeps
         fewer, such as 49 colour images of 84×84 pixels. With 0, the latest tasks count as the nearest.
@@ -131,8 +132,8 @@ class STIL(ContinualStrategy):
     :param transfer_head: Start a new task's head from a similar task's.
     :param open_similar: Let the shared weights move in similar tasks' subspaces, which changes those tasks.
     :param patience: Stop after this many epochs without a lower held-out loss.
-    :param refresh_statistics: After each task, measure earlier tasks' batch-norm statistics again on their kept inputs.
-        By default it is on, unless `top_k` or `kept_samples` is 0.
+    :param refresh_statistics: After each task, earlier tasks' batch-norm statistics follow the weights that it moved.
+        `False` switches this off.
     :param compared_tasks: Our shortcut: a new task is compared with at most this many earlier ones, which are the
         latest few and those whose features have the nearest mean. `None` compares it with all, as the paper does.
     """
@@ -145,6 +146,7 @@ class STIL(ContinualStrategy):
         *,
         energy: float | Sequence[float] = 0.97,
         energy_step: float = 0,
+        centred: bool = True,
         basis_samples: int = 1000,
         kept_samples: int = 300,
         similarity_threshold: float | None = None,

@@ -14,7 +14,7 @@ from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.stil.detector import SimilarTasks
 from avalanche_ext.methods.stil.projection import OrthogonalSteps
-from avalanche_ext.store.encodings import Exact, Rounded, Sum, rounded
+from avalanche_ext.store.encodings import Sum, rounded
 
 # Eq. 9's term costs as much as many training steps, and its gradient turns slowly.
 REFRESH_EVERY = 32
@@ -113,17 +113,13 @@ class TaskResidual(Part):
         self.steps = steps
 
     def encode(self, task: CurrentTask) -> None:
-        inherited = {name: kept.own for name in task.names(Role.LAYER) if isinstance(kept := task.inherited(name), Sum)}
-        parents: dict[str, Rounded | Exact | None] = dict(inherited)
+        parents = {name: kept.own for name in task.names(Role.LAYER) if isinstance(kept := task.inherited(name), Sum)}
         inside = {}
         for name, basis in self.steps.opened.items():
             oriented, start = self.steps.projected[name].null_space.oriented, self.steps.projected[name].start
             change = oriented(task.tensors[name] - start)
             component = (_rows(change, basis) @ basis @ basis.mT).reshape(change.shape).to(change.dtype)
             inside[name] = oriented(component).contiguous()
-            if isinstance(own := inherited.get(name), Rounded) and task.returning and own.made_by == task.label:
-                parents[name] = own.parent  # The new residual takes the old one's place, and its bytes.
-                inside[name] += task.store.value(own) - (task.store.value(own.parent) if own.parent else 0)
         budget = sum(32 + part.numel() * BITS_PER_WEIGHT // 8 for part in inside.values())
         packed = rounding.pack_within(inside, rounding.choose_steps(inside, budget), budget)
         for name in task.names(Role.LAYER):
