@@ -95,6 +95,7 @@ def strategy_from_0_1(strategy: Any, state: dict[str, Any]) -> dict[str, Any]:
     _require_between_tasks(state.pop("task"))
     old_plugins, (memory,) = state.pop("method_plugins"), state.pop("memory").arguments
     given = {name: state.pop(name) for name in ("pretrained", "allow_revisit")}
+    given |= {"centred": False, "infer_task": False}
     for plugin in old_plugins:
         for pair in _ARGUMENTS_OF_0_1.get(type(plugin).__name__, "").split():
             given[pair.partition("=")[0]] = vars(plugin)[pair.rpartition("=")[2]]

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from avalanche.benchmarks.scenarios import DatasetExperience
+from avalanche.benchmarks.scenarios import DatasetExperience, EagerCLStream, OnlineCLExperience
 from avalanche.benchmarks.utils import AvalancheDataset
 from torch import Tensor
 
@@ -56,6 +56,19 @@ def sample_labels(experience: Any, expect_mixed: bool = False) -> Tensor:
 
 def task_labels(experience: Any) -> list[int]:
     return sample_labels(experience).unique().tolist()
+
+
+def stream_lacks_task_labels(experience: Any) -> bool:
+    """Whether its stream is known to have several experiences, all with label 0. Online streams do not count."""
+    stream = getattr(experience, "_origin_stream", None)  # The public property raises an error where there is none.
+    if stream is None or isinstance(experience, OnlineCLExperience) or task_labels(experience) != [0]:
+        return False
+    if declared := getattr(stream.benchmark, "stream_definitions", {}).get(stream.name):  # This loads no data.
+        return len(declared.exps_task_labels) > 1 and not any(map(any, declared.exps_task_labels))
+    if isinstance(stream, EagerCLStream):
+        return len(stream) > 1 and all(task_labels(other) == [0] for other in stream if len(other.dataset))
+    # A generator must not be run ahead, since it may wait for the trained model. So only a missing label tells.
+    return not hasattr(experience, "task_labels") and labels_in_samples(experience, expect_mixed=True) is None
 
 
 def classes(experience: Any) -> list[int]:

@@ -43,6 +43,7 @@ class _Opened(NamedTuple):
     naming: Naming
     visit: Visit
     unlabelled: bool
+    infers_task: bool
     data: TaskData
     progress: Progress
     backup: ModelBackup
@@ -58,9 +59,9 @@ class Engine:
 
     host: Host
 
-    def __init__(self, runner: ModelRunner, parts: PartList, groups: ParameterGroups, infers_task: bool) -> None:
+    def __init__(self, runner: ModelRunner, parts: PartList, groups: ParameterGroups, infer_task: bool | None) -> None:
         self.runner, self.heads, self.parts, self.groups = runner, runner.heads, parts, groups
-        self.infers_task = infers_task
+        self.infer_task = infer_task  # None leaves it to the first task
         self.head_may_only_grow = False  # for a host whose other plugins keep a value per weight
         self.finished = FinishedTasks(Store(runner.device), runner.call)
         self.plan: Plan | None = None
@@ -81,17 +82,27 @@ class Engine:
     def open_naming(self) -> Naming:
         return Naming() if self._opened is None else self._opened.naming
 
-    def open(self, label: int, classes: list[int], unlabelled: bool, naming: Naming | None = None) -> None:
+    @property
+    def infers_task(self) -> bool:
+        """Whether tasks are found by the router. All of a strategy's tasks are, or none."""
+        if self.infer_task is not None:
+            return self.infer_task
+        if self.finished.store.tasks:
+            return self.finished.router is not None
+        return self._opened is not None and self._opened.infers_task
+
+    def open(self, label: int, classes: list[int], unlabelled: bool, infers_task: bool, naming: Naming | None) -> None:
         """Notes all that `undo` needs. The host calls it before the model's head grows for `classes`."""
         if self.finished.history and self.plan is None:
             raise InputError("This state was saved with inference_only=True, so it cannot train on. Load a whole one.")
         for latest in self.finished.store.labels[-1:]:
             self.finished.verify(latest)
-        progress, data = self.progress(), TaskData(self.host, self.runner.device, None if self.infers_task else label)
+        progress, data = self.progress(), TaskData(self.host, self.runner.device, None if infers_task else label)
         backup = ModelBackup(self.heads, progress, label)
         known = self.finished.outlines.get(label)
         naming = naming or (Naming(known.name, known.classes) if known else Naming())
-        self._opened = _Opened(naming, Visit(task=label, classes=classes), unlabelled, data, progress, backup)
+        visit = Visit(task=label, classes=classes)
+        self._opened = _Opened(naming, visit, unlabelled, infers_task, data, progress, backup)
 
     def choose_data(self) -> None:
         assert self._opened is not None
@@ -115,6 +126,7 @@ class Engine:
             self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
         draft = Draft(self.finished, label, self.plan["initial"])
         task = self.task = CurrentTask(self.host, self.heads, self.plan, passes, data, draft, self._opened.unlabelled)
+        task.is_routed = self.infers_task
         self._load_start(task)
         checks.check_classes(task)
         self.run(Part.choose_start)

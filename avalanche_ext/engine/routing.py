@@ -47,6 +47,8 @@ class FitRouter(Part):
         self.state = {"means": {}}
 
     def after_storing(self, task: CurrentTask) -> None:
+        if not task.is_routed:
+            return
         before, order = task.draft.finished.router, task.data.rare_classes_first(MAX_SAMPLES)
         how, *rivals = [before.features] if before else candidate_features(task, self.size)
         for features in rivals:

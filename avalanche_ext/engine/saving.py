@@ -94,7 +94,7 @@ def load(engine: Engine, method: str, arguments: dict[str, Any], path: PathLike)
         with files.opened(path, heads.model, device) as tree:
             if tree["method"] != method:
                 raise StateFileError(f"it holds a {tree['method']}, not a {method}. Build that strategy")
-            _require_same_routing(tree["finished"], infers_task=engine.infers_task)
+            _require_same_routing(tree["finished"], engine.infer_task)
             heads.shrink()
             engine.restore_head_size()
             finished = files.from_tree(tree["finished"], heads.model, device)
@@ -107,16 +107,16 @@ def load(engine: Engine, method: str, arguments: dict[str, Any], path: PathLike)
         raise
     for name, first in finished.attributes.items():
         engine.as_built[name] = engine.as_built.get(name, {}) | first
-    saved = tree["arguments"] if tree["training"] else {}
+    saved = {key: value for key, value in tree["arguments"].items() if tree["training"] and key != "infer_task"}
     if differing := [f"{key}={saved[key]!r}" for key in arguments if saved.get(key, arguments[key]) != arguments[key]]:
         warnings.warn(
             f"{path} was trained with {', '.join(differing)}. This {method} keeps its own arguments.", stacklevel=3
         )
 
 
-def _require_same_routing(finished: dict[str, Any], infers_task: bool) -> None:
-    if finished["history"] and infers_task != (finished["router"] is not None):
-        raise StateFileError(f"it was trained with infer_task={not infers_task}. Build the strategy with the same")
+def _require_same_routing(finished: dict[str, Any], infer_task: bool | None) -> None:
+    if finished["history"] and infer_task not in (None, finished["router"] is not None):
+        raise StateFileError(f"it was trained with infer_task={not infer_task}. Build the strategy with the same")
 
 
 def to_pickle(engine: Engine) -> dict[str, Any]:
@@ -138,11 +138,11 @@ def to_pickle(engine: Engine) -> dict[str, Any]:
     }
 
 
-def from_pickle(saved: dict[str, Any], parts: PartList, infers_task: bool) -> Engine:
+def from_pickle(saved: dict[str, Any], parts: PartList, infer_task: bool | None) -> Engine:
     if saved["format"] > FORMAT:
         raise StateFileError(f"This checkpoint has the newer format {saved['format']}. Upgrade avalanche-ext.")
     model, device = saved["model"], saved["device"]
-    engine = Engine(ModelRunner(model, device), parts, ParameterGroups(*saved["groups"]), infers_task)
+    engine = Engine(ModelRunner(model, device), parts, ParameterGroups(*saved["groups"]), infer_task)
     for structure, records in zip(engine.heads.as_built, saved["heads"], strict=False):
         structure.records = records
     tree = migrated(saved["format"], saved["tree"], engine.heads.model._modules)

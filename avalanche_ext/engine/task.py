@@ -35,6 +35,7 @@ class CurrentTask:
         self.label, self.tensors = passes.task, heads.tensors(passes.task)
         self.returning = self.label in draft.store
         self.unlabelled = unlabelled  # a further experience of a stream without task labels
+        self.is_routed = False  # whether the router will have to find this task
         self.key = len(draft.finished.history) if unlabelled else self.label  # what parts file the task under
         self.initial: Values = plan["initial"]  # the tensors before the first task
         self.pretrained, self.call_order = plan["pretrained"], plan["order"]

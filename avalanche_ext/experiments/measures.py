@@ -28,7 +28,7 @@ def measures(strategy: Any, scored: list[Any]) -> dict[str, Any]:
     if hasattr(strategy.method, "similar_tasks"):
         similar = strategy.method._parts.find(Findings).state["similar"]
         found["similar_tasks"] = {str(task): layers for task, layers in similar.items()}
-    if strategy.method.infer_task:
+    if strategy.method._engine.infers_task:
         by_task = [_routing(strategy, task, experience.dataset.eval()) for task, experience in enumerate(scored)]
         found |= {key: fmean(shares[key] for shares in by_task) for key in by_task[0]}
     return found

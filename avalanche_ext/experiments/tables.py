@@ -185,7 +185,7 @@ def _borrows_router(run: Record) -> bool:
     """A published method has no way to find a task, so its figure without labels is partly ours."""
     settings = run["settings"]
     is_ours = settings.get("strategy") in ("stil+", "osn+", "router")
-    return bool(settings.get("options", {}).get("infer_task")) and not is_ours
+    return ("task_found" in run or bool(settings.get("options", {}).get("infer_task"))) and not is_ours
 
 
 def _figures(groups: Sequence[Group]) -> list[str]:

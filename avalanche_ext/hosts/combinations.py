@@ -6,6 +6,7 @@ from typing import Any
 from avalanche.benchmarks.scenarios import OnlineCLExperience
 from avalanche.training.templates import SupervisedTemplate
 
+from avalanche_ext.datasets.experiences import task_labels
 from avalanche_ext.errors import InputError
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.hosts.ranks import Ranks
@@ -41,7 +42,27 @@ def check_combination(method: object, kind: type, strategy: Any) -> None:
             raise InputError(f"{name} cannot work with {other}: {_PLUGINS[other]}.")
 
 
-def check_experience(method: Any, strategy: Any, unlabelled: bool) -> None:
+def announce_router(method: object) -> None:
+    name = type(method).__name__.removesuffix("Plugin")
+    warnings.warn(
+        f"This stream has no task labels, so {name} makes each experience a task, and a router finds each input's "
+        "task. The router is avalanche_ext's addition, and no part of a published method. Pass infer_task=True to "
+        "silence this, or build the benchmark with return_task_id=True to use task labels.",
+        stacklevel=2,
+    )
+
+
+def require_no_task_label(method: object, experience: Any) -> None:
+    """The user has not asked for the router, and so would not expect a label to be ignored."""
+    if labels := [label for label in task_labels(experience) if label]:
+        raise InputError(
+            f"This experience has the task label {labels[0]}, but {type(method).__name__} began on a stream without "
+            "any, and numbers its tasks itself. Build it with infer_task=True to ignore labels, or with "
+            "infer_task=False to follow them."
+        )
+
+
+def check_experience(method: Any, strategy: Any, unlabelled: bool, infers_task: bool) -> None:
     """`unlabelled` is true for a further experience of a stream without task labels."""
     name, experience = type(method).__name__.removesuffix("Plugin"), strategy.experience
     if unlabelled and not method.works_without_labels:
@@ -52,7 +73,7 @@ def check_experience(method: Any, strategy: Any, unlabelled: bool) -> None:
         )
     # A projecting method closes each experience's input directions, so tiny ones fill it before it has learnt.
     cause = f"{name} protects each experience once it ends, and so cannot learn"
-    if (method.works_without_labels or method.infer_task) and isinstance(experience, OnlineCLExperience):
+    if (method.works_without_labels or infers_task) and isinstance(experience, OnlineCLExperience):
         raise InputError(f"{cause} from an online stream. Train on the experiences that it was split from.")
     if unlabelled and len(experience.dataset) < MIN_EXPERIENCE and strategy.train_epochs == 1:
         warnings.warn(

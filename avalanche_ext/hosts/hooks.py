@@ -10,7 +10,7 @@ from avalanche.core import SupervisedPlugin
 
 from avalanche_ext.compat.overrides import is_users, override
 from avalanche_ext.datasets.collating import collator_of
-from avalanche_ext.datasets.experiences import classes, have_same_samples, require_samples
+from avalanche_ext.datasets.experiences import classes, have_same_samples, require_samples, stream_lacks_task_labels
 from avalanche_ext.engine.engine import Engine
 from avalanche_ext.engine.optimizers import ParameterGroups
 from avalanche_ext.engine.part import Part, PartList
@@ -25,10 +25,11 @@ from avalanche_ext.inspection.heads import unwrapped
 
 
 class Hooks(SupervisedPlugin):
-    works_without_labels: ClassVar[bool] = False
+    works_without_labels: ClassVar[bool] = False  # It can learn a stream without task labels as one network.
+    routes_by_itself: ClassVar[bool] = True  # By default, it gets the router on such a stream.
     pretrained: bool | None
     allow_revisit: bool
-    infer_task: bool
+    infer_task: bool | None
     _parts: PartList
     # These three exist once the plugin has been attached to a strategy.
     _engine: Engine
@@ -49,16 +50,17 @@ class Hooks(SupervisedPlugin):
         self._take_back_if_retried(strategy.experience.dataset)
         engine, labels = self._engine, self._host.labels
         naming = vars(strategy.experience).get("naming")  # Only `learn` and `learning` give one.
-        label = strategy.experience.task_label if naming else self._next_label(strategy)
+        infers_task = engine.infers_task if naming else self._infers_task_of(strategy.experience)
+        label = strategy.experience.task_label if naming else self._next_label(strategy, infers_task)
         unlabelled = label == 0 and {visit["task"] for visit in engine.finished.history} == {0}
         unlabelled = unlabelled and not self.allow_revisit and naming is None
-        combinations.check_experience(self, strategy, unlabelled)
+        combinations.check_experience(self, strategy, unlabelled, infers_task)
         if naming is None:
-            combinations.check_stream_for(engine.finished, None if self.infer_task else label, not self.infer_task)
+            combinations.check_stream_for(engine.finished, None if infers_task else label, not infers_task)
         if label in engine.finished and not self.allow_revisit:
             combinations.warn_of_training_again(engine.finished.name(label), strategy.experience, unlabelled)
-        experience = strategy.experience if self.infer_task else labels.by_task(strategy.experience)[label]
-        engine.open(label, classes(experience) if engine.heads.grows else [], unlabelled, naming)
+        experience = strategy.experience if infers_task else labels.by_task(strategy.experience)[label]
+        engine.open(label, classes(experience) if engine.heads.grows else [], unlabelled, infers_task, naming)
         self._other_plugins, self._host.preparation = OtherPlugins(strategy), None
         engine.head_may_only_grow = self._other_plugins.read_the_head
         self._tasks_by_experience = self._tasks_by_experience | {strategy.clock.train_exp_counter: label}
@@ -149,14 +151,27 @@ class Hooks(SupervisedPlugin):
         return self._dispatcher.forward()
 
     def _update_labels(self) -> None:
-        labels, current = self._host.labels, self._engine.open_label or 0
-        labels.forced = current if self.infer_task else None
-        labels.have_been_seen = not self.infer_task and any([*self._engine.finished.store.labels, current])
+        engine, labels, current = self._engine, self._host.labels, self._engine.open_label or 0
+        labels.forced = current if engine.infers_task else None
+        labels.have_been_seen = not engine.infers_task and any([*engine.finished.store.labels, current])
 
-    def _next_label(self, strategy: Any) -> int:
+    def _infers_task_of(self, experience: Any) -> bool:
+        """Unless the user has chosen, the first experience's stream decides for all tasks."""
+        engine = self._engine
+        if self.infer_task is not None:
+            return self.infer_task
+        if engine.finished.store.tasks:
+            if engine.infers_task:
+                combinations.require_no_task_label(self, experience)
+            return engine.infers_task
+        if routes := self.routes_by_itself and not self.allow_revisit and stream_lacks_task_labels(experience):
+            combinations.announce_router(self)
+        return routes
+
+    def _next_label(self, strategy: Any, infers_task: bool) -> int:
         """Finished tasks beside a new one count as replay."""
         finished = self._engine.finished
-        if self.infer_task:
+        if infers_task:
             return max((visit["task"] + 1 for visit in finished.history), default=0)
         labels = list(self._host.labels.by_task(strategy.experience))
         new = [label for label in labels if label not in finished] or labels

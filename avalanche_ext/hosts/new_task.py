@@ -24,7 +24,7 @@ def experience_of(
 ) -> tuple[DatasetExperience, Any]:
     """The experience, and the user's dataset with each label as the number of its column."""
     strategy.method._attach(strategy)
-    finished, infers_task = strategy.method._finished, strategy.method.infer_task
+    finished, infers_task = strategy.method._finished, strategy.method._engine.infers_task
     label, name = _label_and_name(finished, task)
     if infers_task and label in finished:
         raise InputError(f"With infer_task, task {task!r} cannot be trained further. Call forget({task!r}) first.")

@@ -40,7 +40,7 @@ class MethodPlugin(PickledByPublicName, Checked, Hooks):
 
     pretrained: Annotated[bool | None, or_none(FLAG)] = None
     allow_revisit: Flag = False
-    infer_task: Flag = False
+    infer_task: Annotated[bool | None, or_none(FLAG)] = None
     router_size: RouterSize = 4000
     extra_parts: Sequence[Part] = ()
 
@@ -91,7 +91,7 @@ class MethodPlugin(PickledByPublicName, Checked, Hooks):
         engine = self._between_tasks(self._strategy, "forget")
         others = OtherPlugins(self._strategy)
         try:
-            others.forget(label, self._tasks_by_experience, self.infer_task)
+            others.forget(label, self._tasks_by_experience, engine.infers_task)
             engine.forget(label)
         except BaseException:
             others.restore()
@@ -145,6 +145,8 @@ class MethodPlugin(PickledByPublicName, Checked, Hooks):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = plugin_from_0_2(state) if "_learner" in state else dict(state)
         saved, blank_states = state.pop("_saved", None), state.pop("_blank_states", {})
+        if any(declared.name == "centred" for declared in fields(self)):
+            state.setdefault("centred", False)  # A run from before version 0.4 goes on under the rule that it began with.
         self.__dict__.update(state)
         if "_parts" not in state:
             self._build_parts()
@@ -157,7 +159,7 @@ class MethodPlugin(PickledByPublicName, Checked, Hooks):
             self._strategy, self._engine = strategy, saving.from_pickle(saved, self._parts, self.infer_task)
 
     def _build_parts(self) -> None:
-        routing = [FitRouter(self.router_size)] if self.infer_task else []
+        routing = [] if self.infer_task is False else [FitRouter(self.router_size)]
         self._parts = PartList([*self.parts(), *routing, *self.extra_parts])
 
     def _between_tasks(self, strategy: Any, action: str) -> Engine:

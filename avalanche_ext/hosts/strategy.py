@@ -40,7 +40,7 @@ class CommonArguments(TypedDict, total=False):
     seed: int | None
     pretrained: bool | None
     allow_revisit: bool
-    infer_task: bool
+    infer_task: bool | None
     router_size: int
     extra_parts: Sequence[Part]
 
@@ -57,6 +57,7 @@ class ContinualStrategy(PickledByPublicName, Loop, SupervisedTemplate):
     :param allow_revisit: Finished tasks may be trained further without a warning. A second experience with label 0 is
         then task 0 again, and not a stream without labels.
     :param infer_task: Make each experience a task, whatever its label, and find each input's task when predicting.
+        By default this happens if the first experience comes from a stream without task labels, except under GPM.
     :param router_size: With `infer_task`, how many features the task is found by. Training needs 2 × router_size²
         bytes, which is 32 MB by default.
     :param extra_parts: Further parts, which run after the method's own.
@@ -80,7 +81,7 @@ class ContinualStrategy(PickledByPublicName, Loop, SupervisedTemplate):
         seed: int | None = None,
         pretrained: bool | None = None,
         allow_revisit: bool = False,
-        infer_task: bool = False,
+        infer_task: bool | None = None,
         router_size: int = 4000,
         extra_parts: Sequence[Part] = (),
         plugins: Sequence[Any] | None = None,

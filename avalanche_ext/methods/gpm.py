@@ -26,7 +26,7 @@ class GPMPlugin(MethodPlugin):
     centred: Flag = True
     basis_samples: Count = 1000
 
-    works_without_labels = True
+    works_without_labels, routes_by_itself = True, False
 
     def parts(self) -> list[Part]:
         bases = Bases(self.energy, self.energy_step, self.basis_samples, self.centred)

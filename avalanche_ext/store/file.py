@@ -16,7 +16,7 @@ from torch import Tensor
 from avalanche_ext.errors import StateFileError
 from avalanche_ext.files import replacing
 
-FORMAT = 3
+FORMAT = 4
 KIND = "avalanche-ext state"
 BLANK_DIGEST = b"0" * 64
 MAX_HEADER = 100_000_000  # safetensors' own limit

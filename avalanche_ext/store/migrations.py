@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 _ZERO, _ORIGIN = -1, -2  # what a chain of changes starts from
 # Format 1 lists the parts' states without names. Each has a key of its own.
 _PART_WITH_KEY = {"samples": "SimilarTasks", "bases": "Bases", "inputs": "OldInputs", "held_out": "BackwardTransfer"}
@@ -10,7 +12,33 @@ _PART_WITH_KEY = {"samples": "SimilarTasks", "bases": "Bases", "inputs": "OldInp
 
 def migrated(version: int, tree: dict[str, Any], children: Collection[str]) -> dict[str, Any]:
     """`children` names the submodules of the model that the file is opened with."""
-    return _from_format_1(_without_wrappers(tree, children)) if version == 1 else tree
+    if version == 1:
+        tree = _from_format_1(_without_wrappers(tree, children))
+    if version <= 3 and tree["training"]:
+        parts = tree["training"]["parts"]
+        if "Bases" in parts:
+            parts["Bases"] = _with_heads(parts["Bases"], tree["training"]["plan"]["roles"], tree["finished"]["tasks"])
+        if "OldInputs" in parts:
+            parts["OldInputs"] = _with_variances(parts["OldInputs"], len(tree["finished"]["history"]))
+    return tree
+
+
+def _with_heads(state: dict[str, Any], roles: dict[str, str], tasks: Collection[int]) -> dict[str, Any]:
+    """Up to format 3, only task 0's head could have bases, and they stood among the layers'."""
+    layers = {name: parts for name, parts in state["bases"].items() if roles.get(name) != "head"}
+    head = {name: torch.cat(parts, dim=-1) for name, parts in state["bases"].items() if name not in layers and parts}
+    return {**state, "bases": layers, "heads": {0: head} if head and 0 in tasks else {}}
+
+
+def _with_variances(state: dict[str, Any], tasks: int) -> dict[str, Any]:
+    """Up to format 3, no mean was kept. The strongest direction holds at least its energy, so leaving that out errs
+    towards more protection.
+    """
+
+    def per_task(rows: torch.Tensor) -> list[torch.Tensor]:
+        return [torch.linalg.svdvals(rows)[:, 1:].square().sum(-1, keepdim=True) / max(1, tasks)] * max(1, tasks)
+
+    return {**state, "variances": {name: per_task(rows) for name, rows in state["inputs"].items()}}
 
 
 def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:

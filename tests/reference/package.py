@@ -11,7 +11,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche_ext import OSN, STIL
 from avalanche_ext.methods.osn import masks as subnetworks
 from avalanche_ext.methods.osn.fast_masks import SCORE_RANGE
-from avalanche_ext.methods.osn.null_space import OldInputs, null_space_of
+from avalanche_ext.methods.osn.null_space import OldInputs
 from avalanche_ext.methods.stil.bases import Bases
 from tests.helpers import build, dataset, part_of, store_of, stream
 
@@ -40,9 +40,9 @@ def osn(model, tasks, given, monkeypatch):
     monkeypatch.setattr(random, "betavariate", lambda *_: given.gamma)
     energy = 1 - (1 - given.epsilon) ** 2  # Eq. 12 compares norms, and `energy` compares their squares.
     printed = {"kept_directions": 0, "ascent_every": 1, "mixup_weight": 1, "score_lr": given.score_lr}
-    printed |= {"density": given.c, "shared_fraction": given.k, "rho": given.rho, "energy": energy}
+    printed |= {"density": given.c, "shared_fraction": given.k, "rho": given.rho, "energy": energy, "centred": False}
     for strategy, task, names, found in _train(OSN, model, tasks, given, printed):
-        null_spaces = [null_space_of(part_of(strategy, OldInputs).gram(name), energy) for name in names]
+        null_spaces = [part_of(strategy, OldInputs).null_space(name, transposed=False) for name in names]
         projections = [null_space.project(torch.eye(null_space.width)) for null_space in null_spaces]
         masks = [store_of(strategy).masks.of(task, name).float() for name in names]
         yield found | {"masks": masks, "projections": projections}
@@ -58,7 +58,7 @@ class _Losses(SupervisedPlugin):
 
 def stil(model, tasks, given, monkeypatch):
     printed = {"top_k": 0, "transfer_head": False, "similarity_rule": "printed", "plugins": [seen := _Losses()]}
-    printed |= {"energy": given.epsilon, "similarity_threshold": given.threshold}
+    printed |= {"energy": given.epsilon, "similarity_threshold": given.threshold, "centred": False}
     for strategy, task, names, found in _train(STIL, model, tasks, given, printed):
         bases = [part_of(strategy, Bases).basis(name)[0] for name in names]
         similar = list(strategy.similar_tasks(task).values())

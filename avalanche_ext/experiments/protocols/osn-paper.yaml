@@ -6,6 +6,8 @@ all:
   lr: 1e-3
   schedule: cosine # ours: the paper gives only the initial learning rate
   batch_size: 64
+  centred: false # Eq. 12 as printed
+  infer_task: false
 
 pmnist:
   model: mlp

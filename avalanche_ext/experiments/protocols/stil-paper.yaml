@@ -4,6 +4,8 @@ all:
   optimizer: sgd
   batch_size: 64
   momentum: 0
+  centred: false # Eq. 18 and 20 as printed
+  infer_task: false
   compared_tasks: null # all, as in Algorithm 1
   schedule: plateau # released, with the default plateau_epochs, plateau_factor, min_lr and held_out
   strategies:

@@ -30,9 +30,10 @@ MIN_OVERLAP = 0.01
 class ProjectedWeight:
     """One layer's weight, and the null space of B that it may move in."""
 
-    def __init__(self, weight: nn.Parameter, null_space: NullSpace, layer: nn.Module) -> None:
+    def __init__(self, weight: nn.Parameter, null_space: NullSpace, layer: nn.Module, by_gradient: bool = True) -> None:
         self.weight, self.null_space, self.start = weight, null_space, weight.detach().clone()
-        self.inputs = ProjectedInputs(layer, null_space) if inputs_are_cheaper(layer, null_space) else None
+        self.by_gradient, is_cheaper = by_gradient, inputs_are_cheaper(layer, null_space)
+        self.inputs = ProjectedInputs(layer, null_space) if by_gradient and is_cheaper else None
 
     def before_backward(self) -> None:
         if self.inputs is not None:
@@ -41,7 +42,7 @@ class ProjectedWeight:
     def project_gradient(self) -> None:
         """Eq. 6."""
         is_done = self.inputs is not None and self.inputs.were_projected()
-        if not is_done and self.weight.grad is not None:
+        if self.by_gradient and not is_done and self.weight.grad is not None:
             self.null_space.project_in_place(self.weight.grad)
 
     @torch.no_grad()
@@ -84,7 +85,7 @@ class OrthogonalSteps(Part):
         self._room = RoomWarning("They no longer learn. Lower `energy`, or widen the model.")
 
     def begin(self, task: CurrentTask) -> None:
-        bases, found = self.bases, self.detector
+        bases, found, is_sgd = self.bases, self.detector, type(task.optimizer) is torch.optim.SGD
         for name in task.matrices(Role.LAYER, *[Role.HEAD] * task.returning) if bases.state["tasks"] else ():
             layer = owner(name)
             unprotected = found.similar.get(layer, ()) if found and self.open_similar else ()
@@ -96,8 +97,10 @@ class OrthogonalSteps(Part):
             if opened.numel():
                 self.opened[name] = opened
             weight, module = task.tensors.parameters[name], task.tensors.modules[layer]
-            self.projected[name] = ProjectedWeight(weight, NullSpace(closed, is_transposed(module)), module)
-        is_sgd = type(task.optimizer) is torch.optim.SGD
+            # With all of B closed, little of the gradient is left, and Adam would scale that up to a whole step along
+            # the old inputs' unprotected rest. So there it sees the whole gradient, and its step is projected.
+            by_gradient = is_sgd or name in self.opened
+            self.projected[name] = ProjectedWeight(weight, NullSpace(closed, is_transposed(module)), module, by_gradient)
         self._steps_leave_null_space = not is_sgd or any(group["weight_decay"] for group in task.optimizer.param_groups)
         fullness = bases.fullness(task.store)
         self._room.check(task.label, {name: share for name, share in fullness.items() if name not in self.opened})
