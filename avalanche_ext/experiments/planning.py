@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -53,10 +53,21 @@ def plan_runs(job: Job, tuned: dict[str, dict[str, Any]] | None = None) -> list[
             marked = {**dict(zip(swept, point, strict=True)), **own}
             label = strategy + ("@" + ",".join(f"{k}={_as_typed(v)}" for k, v in marked.items()) if marked else "")
             taken = {key: value for key, value in given.items() if _takes(strategy, key, names)}
+            label = row_name(label, taken)
             chosen = {**(tuned or {}).get(label, {}), **taken, **marked}
             for protocol in _protocols(job, strategy, names):
                 runs += [_run(job, protocol, label, strategy, chosen, seed) for seed in dict.fromkeys(job.seeds)]
     return list({run.model_dump_json(): run for run in runs}.values())
+
+
+def row_name(label: str, settings: Mapping[str, Any]) -> str:
+    """`osn` stands for the paper's whole method, so a row that leaves out Eq. 8 or 9 says so."""
+    strategy, _, pairs = label.partition("@")
+    named = split_values(pairs) if pairs else []
+    for key in ("rho", "mixup_weight") if strategy == "osn" else ():
+        if key in settings and _typed(key, settings[key]) == 0 and key not in parse_pairs(named):
+            named.append(f"{key}=0")
+    return f"{strategy}@{','.join(named)}" if named else label
 
 
 def trials(strategy: str, count: int) -> list[dict[str, Any]]:

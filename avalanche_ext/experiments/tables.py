@@ -14,7 +14,7 @@ from statistics import fmean, stdev
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import catalog
-from avalanche_ext.experiments.planning import is_tuned
+from avalanche_ext.experiments.planning import is_tuned, row_name
 from avalanche_ext.experiments.results import FIGURES, SAME_DATA, Record, is_finished
 from avalanche_ext.text import aligned, printable
 
@@ -62,7 +62,8 @@ def stream_name(record: Record) -> str:
 def group_runs(records: Sequence[Record], own_names: Mapping[str, str] | None = None) -> list[Group]:
     groups: dict[tuple[str, str, str], Group] = {}
     for record in records:
-        key = (stream_name(record), str(record["settings"].get("protocol", "")), record["strategy"])
+        name = row_name(record["strategy"], record["settings"].get("options", {}))  # Older files' names may lack it.
+        key = (stream_name(record), str(record["settings"].get("protocol", "")), name)
         group = groups.setdefault(key, Group(*key, (own_names or {}).get(record["strategy"])))
         if is_finished(record) and group.finished:
             _require_same_settings(group, record)

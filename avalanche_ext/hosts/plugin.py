@@ -146,7 +146,7 @@ class MethodPlugin(PickledByPublicName, Checked, Hooks):
         state = plugin_from_0_2(state) if "_learner" in state else dict(state)
         saved, blank_states = state.pop("_saved", None), state.pop("_blank_states", {})
         if any(declared.name == "centred" for declared in fields(self)):
-            state.setdefault("centred", False)  # A run from before version 0.4 goes on under the rule that it began with.
+            state.setdefault("centred", False)  # A checkpoint of 0.3 or earlier goes on under its own rule.
         self.__dict__.update(state)
         if "_parts" not in state:
             self._build_parts()

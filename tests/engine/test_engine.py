@@ -28,12 +28,12 @@ class PlainLoop:
     def __init__(self, model, parts):
         self.model, self.optimizer = model, torch.optim.Adam(model.parameters(), 0.02)
         groups = ParameterGroups.of(model, self.optimizer, str)
-        self.engine = Engine(ModelRunner(model, torch.device("cpu")), PartList(parts), groups, infers_task=False)
+        self.engine = Engine(ModelRunner(model, torch.device("cpu")), PartList(parts), groups, infer_task=False)
         self.engine.host = self
 
     def learn(self, label, x, y):
         engine, self.dataset, self.batch, self.position = self.engine, dataset(x, y), [x, y], (0, 0)
-        engine.open(label, classes=[], unlabelled=False)
+        engine.open(label, classes=[], unlabelled=False, infers_task=False, naming=None)
         engine.choose_data()
         engine.begin(pretrained=None)
         for step in range(1, 41):

@@ -14,7 +14,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from avalanche_ext import ONE, STIL, OSNPlus, STILPlus, load
+from avalanche_ext import GPM, ONE, STIL, OSNPlus, STILPlus, load
 from avalanche_ext.core import discriminant, features
 from avalanche_ext.engine import checks, routing
 from avalanche_ext.errors import InputError, StateFileError
@@ -191,7 +191,7 @@ def test_a_rare_class_is_kept_when_a_large_task_is_sampled(monkeypatch):
 
 def test_what_cannot_be_inferred_is_refused_with_the_fix(tmp_path):
     tasks, x, _ = split(*THIRDS)
-    plain = trained(STILPlus, tasks[:1], fixed_head())
+    plain = trained(STILPlus, tasks[:1], fixed_head(), infer_task=False)
     for attempt in (lambda: plain.train(tasks[1]), lambda: plain.predict(x), lambda: build(STIL, **INFER).predict(x)):
         with pytest.raises(InputError, match="infer_task=True"):
             attempt()
@@ -207,7 +207,7 @@ def test_what_cannot_be_inferred_is_refused_with_the_fix(tmp_path):
 def test_new_classes_without_labels_or_infer_task_get_a_warning():
     data = TensorDataset(*blobs(0, 400, classes=4))
     with pytest.warns(UserWarning, match="new classes.*infer_task=True"):
-        trained(STIL, nc_benchmark(data, data, 2, task_labels=False).train_stream, fixed_head())
+        trained(GPM, nc_benchmark(data, data, 2, task_labels=False).train_stream, fixed_head())
 
 
 def test_the_discriminant_from_sums_is_the_one_from_all_samples(monkeypatch):

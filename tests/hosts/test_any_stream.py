@@ -117,9 +117,9 @@ def test_a_returning_task_improves_and_changes_no_other(kind):
 
 
 @pytest.mark.parametrize("kind", [*EXACT, OSN, ONE])
-def test_a_stream_without_labels_is_refused_with_the_fix(kind):
+def test_without_the_router_a_stream_without_labels_is_refused_with_the_fix(kind):
     first, second, _ = split_benchmark(task_labels=False).train_stream
-    strategy = trained(kind, [first])
+    strategy = trained(kind, [first], infer_task=False)
     with pytest.raises(InputError, match="return_task_id=True.*allow_revisit"):
         strategy.train(second)
     assert same_predictions(strategy, trained(kind, [first]), [0])
@@ -133,7 +133,7 @@ def test_projection_works_without_labels(kind, head):
     last = nn.Linear(80, 3) if head == "plain" else IncrementalClassifier(80)
     experiences = stream(*(dataset(*blobs(seed, 15, (60,))) for seed in range(3)))
     model = Headed(body, 80) if head == "multi" else nn.Sequential(body, last)
-    strategy = trained(kind, experiences[:1], model, energy=1.0, train_epochs=30)
+    strategy = trained(kind, experiences[:1], model, energy=1.0, train_epochs=30, infer_task=False)
     x, _ = data_of(experiences[0])
     before = strategy.predict(x, 0)
     strategy.train(experiences[1:])
@@ -147,7 +147,8 @@ def test_avalanches_early_stopping_ends_on_its_best_weights(kind):
     benchmark = benchmark_with_validation_stream(nc_benchmark(data, data, 2, True, seed=0), 0.3, shuffle=True, seed=0)
     stopping = EarlyStoppingPlugin(3, "valid_stream")
     exact = {"task_bytes": 10**6} if kind in (STILPlus, OSNPlus) else {}
-    strategy = build(kind, plugins=[stopping], eval_every=1, train_epochs=60, evaluator=evaluator(), **exact)
+    model = Headed(nn.Sequential(nn.Linear(12, 32), nn.ReLU()), 32)  # Batch norm would be measured again at the end.
+    strategy = build(kind, model, plugins=[stopping], eval_every=1, train_epochs=60, evaluator=evaluator(), **exact)
     for task, (train, valid) in enumerate(zip(benchmark.train_stream, benchmark.valid_stream, strict=True)):
         strategy.train(train, eval_streams=[valid])
         assert 0 < strategy.clock.train_exp_epochs < 60

@@ -78,7 +78,7 @@ def test_training_a_finished_task_again_is_announced_unless_it_is_meant(kind, la
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Task 0 is finished")
         assert trained(kind, blob_stream((0, 1, 0)), allow_revisit=True).finished_tasks() == [1, 0]
-        assert trained(STIL, blob_stream((0, 0))).finished_tasks() == [0]
+        assert trained(STIL, blob_stream((0, 0)), infer_task=False).finished_tasks() == [0]
 
 
 @pytest.mark.parametrize("kind", [STIL, OSN, STILPlus])

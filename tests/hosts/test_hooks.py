@@ -30,12 +30,15 @@ def test_osn_moves_no_shared_weight_unless_before_backward_has_set_up_its_projec
 def test_stils_gradient_is_projected_in_the_backward_pass_only_after_before_backward(monkeypatch):
     def leak():
         leaks, model = [], nn.Sequential(nn.Linear(400, 200), nn.ReLU(), nn.Linear(200, 3))
-        strategy = trained(STIL, [first], model, energy=1, top_k=0, train_epochs=1)
+        strategy = trained(STIL, [first], model, energy=1, top_k=0, train_epochs=1, optimizer=sgd)
         model[0].weight.register_hook(
             lambda gradient: leaks.append(float((gradient @ data_of(first)[0].T).abs().max()))
         )
         strategy.train(second)
         return max(leaks)
+
+    def sgd(parameters):
+        return torch.optim.SGD(parameters, 0.01)
 
     first, second = blob_stream((0, 1), shape=(400,))
     assert leak() < 1e-4

@@ -5,9 +5,6 @@ all:
   lr: 1e-3
   batch_size: 64
   schedule: cosine
-  strategies:
-    # On schedules this short, Eq. 8 and 9 take up to four times as long, and we have found no gain from them.
-    osn: {rho: 0, mixup_weight: 0}
 
 permuted-digits:
   model: mlp

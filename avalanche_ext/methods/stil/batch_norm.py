@@ -45,7 +45,9 @@ class FrozenNorms(Part):
         if task.returning:
             moving = {*task.matrices(Role.LAYER, Role.HEAD), *task.frozen}
             names = [name for name in task.tensors if name not in moving]
-            norms = [layer for layer in task.tensors.modules.values() if getattr(layer, "running_mean", None) is not None]
+            norms = [
+                layer for layer in task.tensors.modules.values() if getattr(layer, "running_mean", None) is not None
+            ]
             self._held = list(map(_HeldInEvaluation, norms))
         self._frozen = {name: task.tensors[name].detach().clone() for name in names}
 

@@ -100,7 +100,9 @@ class OrthogonalSteps(Part):
             # With all of B closed, little of the gradient is left, and Adam would scale that up to a whole step along
             # the old inputs' unprotected rest. So there it sees the whole gradient, and its step is projected.
             by_gradient = is_sgd or name in self.opened
-            self.projected[name] = ProjectedWeight(weight, NullSpace(closed, is_transposed(module)), module, by_gradient)
+            self.projected[name] = ProjectedWeight(
+                weight, NullSpace(closed, is_transposed(module)), module, by_gradient
+            )
         self._steps_leave_null_space = not is_sgd or any(group["weight_decay"] for group in task.optimizer.param_groups)
         fullness = bases.fullness(task.store)
         self._room.check(task.label, {name: share for name, share in fullness.items() if name not in self.opened})

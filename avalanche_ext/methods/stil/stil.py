@@ -74,7 +74,7 @@ SimilarityRule = Annotated[str, Rule("'calibrated' or 'printed'", lambda value: 
 class STILPlugin(MethodPlugin):
     """STIL as a plugin for Avalanche's own strategies. `STIL` describes the arguments."""
 
-    energy: SharePerLayer = 0.97
+    energy: SharePerLayer = 0.99
     energy_step: EnergyStep = 0
     centred: Flag = True
     basis_samples: Count = 1000
@@ -144,7 +144,7 @@ class STIL(ContinualStrategy):
     def __init__(
         self,
         *,
-        energy: float | Sequence[float] = 0.97,
+        energy: float | Sequence[float] = 0.99,
         energy_step: float = 0,
         centred: bool = True,
         basis_samples: int = 1000,

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from avalanche.core import SupervisedPlugin
 from torch import nn
 
 from avalanche_ext import OSN
@@ -22,7 +23,9 @@ def test_osn_null_space_is_that_of_the_summed_gram_matrices():
     values, vectors = torch.linalg.eigh(first.T @ first + second.T @ second)
     null = vectors[:, values.cumsum(0) <= 0.01 * values.sum()]
     assert 0 < null.shape[1] < 8
-    torch.testing.assert_close(null_space_of(summed, 0.99).project(torch.eye(8)), null @ null.T, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        null_space_of(summed, 0.99, summed.energy).project(torch.eye(8)), null @ null.T, atol=1e-4, rtol=0
+    )
 
 
 def test_osn_step_is_equations_6_and_7():
@@ -73,6 +76,26 @@ def test_mixed_loss_is_cross_entropy_on_mixed_labels():
         mixed.loss(lambda batch: nn.functional.cross_entropy(logits, batch[1])),
         nn.functional.cross_entropy(logits, mixed.x),
     )
+
+
+@pytest.mark.parametrize("weight", [0.1, 0.5, 2])
+def test_the_mixed_loss_counts_with_its_weight(weight):
+    class Watch(SupervisedPlugin):
+        def before_training_exp(self, strategy, **kwargs):
+            self.first = None
+
+        def after_backward(self, strategy, **kwargs):
+            self.first = self.first or (strategy.loss.item(), strategy.model[2].weight.grad.clone())
+
+    def first_step(mixup_weight):
+        torch.manual_seed(0)
+        model, watch = nn.Sequential(nn.Linear(12, 8), nn.ReLU(), nn.Linear(8, 3)), Watch()
+        trained(OSN, blob_stream((0, 1)), model, train_epochs=1, rho=0, mixup_weight=mixup_weight, plugins=[watch])
+        return watch.first
+
+    for plain, whole, weighted in zip(first_step(0), first_step(1), first_step(weight), strict=True):
+        assert torch.as_tensor(whole - plain).norm() > 0.01
+        torch.testing.assert_close(weighted, plain + weight * (whole - plain), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("every", "passes"), [(1, 8), (4, 5)])

@@ -1,12 +1,26 @@
-"""STIL's refresh_statistics."""
+"""Batch norm's running statistics fit the weights: when a task is stored, and after later tasks have moved them."""
 
 import pytest
 import torch
 from torch import nn
 
-from avalanche_ext import STIL
-from avalanche_ext.errors import InputError
-from tests.helpers import Headed, blob_stream, build, data_of, same_predictions, store_of, trained
+from avalanche_ext import GPM, STIL
+from avalanche_ext.methods.stil.batch_norm import RefreshStatistics
+from tests.helpers import (
+    APPROXIMATE,
+    EXACT,
+    Headed,
+    blob_stream,
+    blobs,
+    build,
+    data_of,
+    dataset,
+    part_of,
+    same_predictions,
+    store_of,
+    stream,
+    trained,
+)
 from tests.helpers.architectures import BODIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
@@ -62,9 +76,37 @@ def test_a_loaded_strategy_refreshes_as_one_that_never_stopped(tmp_path):
     assert same_predictions(whole, resumed, [0, 1, 2])
 
 
-def test_refreshing_needs_kept_samples():
-    with pytest.raises(InputError, match="kept_samples must be above 0"):
-        build(STIL, refresh_statistics=True, kept_samples=0)
+def far_from_centred(samples):
+    parts = [blobs(seed, samples) for seed in range(3)]
+    return stream(*(dataset(x + 6, y, label) for label, (x, y) in enumerate(parts)))
+
+
+def misfit(strategy, experience, task):
+    """How far the stored means are from those of the task's inputs, in deviations."""
+    linear, norm = first_norm(strategy, task)
+    seen = linear(data_of(experience)[0]).detach()
+    return float(((norm.running_mean - seen.mean(0)) / seen.std(0)).abs().max())
+
+
+@pytest.mark.parametrize("kind", [*EXACT, *APPROXIMATE])
+def test_a_stored_task_s_statistics_fit_its_final_weights(kind):
+    strategy = build(kind, train_epochs=1)
+    for task, experience in enumerate(far_from_centred(64)):
+        strategy.train(experience)
+        assert misfit(strategy, experience, task) < 0.02
+
+
+@pytest.mark.parametrize(("kind", "options"), [(GPM, {}), (STIL, {"kept_samples": 0})])
+def test_old_statistics_follow_the_weights_without_a_kept_sample(kind, options, monkeypatch):
+    tasks = far_from_centred(400)
+    strategy = trained(kind, tasks, **DRIFTING, centred=False, **options)
+    assert misfit(strategy, tasks[0], 0) < 0.15
+    probes = part_of(strategy, RefreshStatistics).state["probes"][0]
+    assert torch.cdist(probes, data_of(tasks[0])[0]).min() > 0.5
+    strategy.forget(0)
+    assert list(part_of(strategy, RefreshStatistics).state["probes"]) == [1, 2]
+    monkeypatch.setattr(RefreshStatistics, "after_storing", lambda *_: None)
+    assert misfit(trained(kind, tasks, **DRIFTING, centred=False, **options), tasks[0], 0) > 0.3
 
 
 @pytest.mark.parametrize("body", BODIES)
@@ -74,7 +116,7 @@ def test_only_running_statistics_are_refreshed_in_any_model(body):
         torch.manual_seed(0)
         features, shape = BODIES[body]()
         tasks = blob_stream((0, 1), shape=shape)
-        strategy = trained(STIL, tasks, Headed(features, 16), refresh_statistics=refresh, train_epochs=1)
+        strategy = trained(STIL, tasks, Headed(features, 16), refresh_statistics=refresh, train_epochs=1, energy=0.5)
         views.append(store_of(strategy).values(0))
     plain, refreshed = views
     changed = {name for name in plain if not torch.equal(plain[name], refreshed[name])}

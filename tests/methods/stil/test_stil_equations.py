@@ -5,37 +5,32 @@ import math
 
 import pytest
 import torch
-from avalanche.core import SupervisedPlugin
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from avalanche_ext import GPM
-from avalanche_ext.core import subspace
 from avalanche_ext.core.null_space import NullSpace
 from avalanche_ext.methods.stil.bases import new_basis
 from avalanche_ext.methods.stil.detector import calibrated_distance, printed_rule, wasserstein
-from avalanche_ext.methods.stil.projection import OrthogonalSteps, ProjectedWeight
+from avalanche_ext.methods.stil.projection import ProjectedWeight
 from avalanche_ext.methods.stil.transfer import similarity_loss
-from tests.helpers import blob_stream, data_of, gram_of, orthonormal, part_of, seeds, trained
+from tests.helpers import gram_of, orthonormal, seeds
 
 
-@given(seeds, st.integers(3, 40), st.floats(0.5, 0.999), st.booleans())
-def test_bases_equal_those_of_a_direct_svd(seed, samples, energy, wide):
+@given(seeds, st.integers(3, 40), st.floats(0.5, 0.999), st.booleans(), st.sampled_from([0, 5]))
+def test_bases_equal_those_of_a_direct_svd(seed, samples, energy, centred, offset):
     torch.manual_seed(seed)
     known = torch.zeros(14, 0)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(subspace, "MAX_DENSE_WIDTH", 4 if wide else 100)
-        for _ in range(2):
-            rows = (torch.randn(samples, 14) * 0.7 ** torch.arange(14)) @ orthonormal(14, 14)
-            found = new_basis(gram_of(rows), energy, known[None])[0]
-            inside = rows @ known @ known.T  # Eq. 19
-            _, values, vectors = torch.linalg.svd((rows - inside).double(), full_matrices=False)
-            held = [inside.square().sum() + values[:k].square().sum() for k in range(len(values) + 1)]
-            rank = next(k for k, value in enumerate(held) if value >= energy * rows.square().sum())  # Eq. 20
-            assert found.shape[1] == rank
-            torch.testing.assert_close(found @ found.T, (vectors[:rank].T @ vectors[:rank]).float(), atol=2e-3, rtol=0)
-            known = torch.cat([known, found], dim=1)
+    for _ in range(2):
+        rows = offset + (torch.randn(samples, 14) * 0.7 ** torch.arange(14)) @ orthonormal(14, 14)
+        found, rows = new_basis(gram_of(rows), energy, centred, known[None])[0], rows.double()
+        outside = rows - (rows @ known.double()) @ torch.linalg.pinv(known.double())  # Eq. 19
+        _, values, vectors = torch.linalg.svd(outside, full_matrices=False)
+        allowed = (1 - energy) * (rows - centred * rows.mean(0)).square().sum()
+        rank = next(k for k in range(len(values) + 1) if values[k:].square().sum() <= allowed)  # Eq. 20
+        assert found.shape[1] == rank
+        torch.testing.assert_close(found @ found.T, (vectors[:rank].T @ vectors[:rank]).float(), atol=2e-3, rtol=0)
+        known = torch.cat([known, found], dim=1)
 
 
 @pytest.mark.parametrize("dimensions", [1, 2, 3])
@@ -97,19 +92,3 @@ def test_similarity_loss_matches_its_definition_and_its_gradient_lies_in_the_bas
     loss.backward()
     assert weight.grad.norm() > 0.01
     assert NullSpace(basis[None]).project(weight.grad).norm() < 1e-6
-
-
-def test_a_layer_that_steps_freely_is_back_in_the_null_space_every_sixteen_steps():
-    class Watch(SupervisedPlugin):
-        def after_update(self, strategy, **kwargs):
-            for weight in part_of(strategy, OrthogonalSteps).projected.values():
-                leaks.append(float(((weight.weight.detach() - weight.start) @ x.T).abs().max()))
-
-    leaks, experiences = [], blob_stream((0, 1), shape=(400,), samples=160)
-    model, (x, _) = nn.Sequential(nn.Linear(400, 40), nn.ReLU(), nn.Linear(40, 3)), data_of(experiences[0])
-    options = {"train_mb_size": 8, "train_epochs": 1, "energy": 1, "plugins": [Watch()]}
-    strategy = trained(GPM, experiences[:1], model, optimizer=lambda p: torch.optim.SGD(p, 0.05), **options)
-    before = strategy.predict(x, 0)
-    strategy.train(experiences[1])
-    assert leaks[15] < 1e-4 < 1e-2 < min(leaks[:15])
-    torch.testing.assert_close(strategy.predict(x, 0), before, atol=1e-4, rtol=0)

@@ -116,7 +116,9 @@ def test_own_parts_are_stored_rounded():
 
 
 def test_a_stream_without_labels_has_no_own_parts():
-    default, closed = (trained(STIL, blob_stream((0, 0, 0)), **options) for options in ({}, {"top_k": 0}))
+    default, closed = (
+        trained(STIL, blob_stream((0, 0, 0)), infer_task=False, **options) for options in ({}, {"top_k": 0})
+    )
     assert same_predictions(default, closed, [0])
 
 

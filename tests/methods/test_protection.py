@@ -1,0 +1,207 @@
+"""Default arguments protect old tasks, whatever the inputs' offset, scale and width, and no shortcut changes that."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from avalanche_ext import GPM, OSN, STIL
+from avalanche_ext.core.subspace import InputGram
+from avalanche_ext.inspection import capture
+from avalanche_ext.methods.osn import masks
+from avalanche_ext.methods.osn.null_space import OldInputs
+from avalanche_ext.methods.stil import fast_projection, transfer
+from avalanche_ext.methods.stil.bases import Bases
+from tests.helpers import APPROXIMATE, blobs, build, dataset, part_of, store_of, stream, trained
+
+pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning", "ignore:Task 0 is finished")
+
+INPUTS = {
+    "pale": lambda x: 1 - 0.3 * x,
+    "offset": lambda x: x + 6,
+    "small": lambda x: x / 100,
+    "large": lambda x: 100 * x,
+}
+OPTIMIZERS = {"sgd": partial(torch.optim.SGD, lr=0.05, momentum=0.9), "adam": partial(torch.optim.Adam, lr=0.01)}
+each_input = pytest.mark.parametrize("inputs", INPUTS)
+each_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS)
+
+
+@cache
+def digits():
+    x, y = (torch.tensor(part) for part in load_digits(return_X_y=True))
+    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
+    return x[order].float() / 16, y[order]
+
+
+def learnt_and_final(kind, inputs, optimizer, **options):
+    """The mean accuracy on new samples of the first two of three permuted tasks: when learnt, and at the end."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10))
+    (x, y), strategy = digits(), build(kind, model, OPTIMIZERS[optimizer], train_mb_size=32, train_epochs=8, **options)
+    views, learnt = [INPUTS[inputs](x[:, torch.randperm(64)]) for _ in range(3)], []
+
+    def score(task):
+        return float((strategy.predict(views[task][1000:], task).argmax(1) == y[1000:]).float().mean())
+
+    for task, view in enumerate(views):
+        strategy.learn(TensorDataset(view[:320], y[:320]))
+        learnt.append(score(task))
+    return (learnt[0] + learnt[1]) / 2, (score(0) + score(1)) / 2
+
+
+@each_input
+@each_optimizer
+@pytest.mark.parametrize("kind", APPROXIMATE)
+def test_old_tasks_are_kept_on_inputs_that_are_not_normalised(kind, optimizer, inputs):
+    learnt, final = learnt_and_final(kind, inputs, optimizer)
+    assert learnt > 0.75
+    assert final > learnt - 0.025
+
+
+@pytest.mark.parametrize("kind", [STIL, GPM])
+def test_the_printed_rule_does_not_keep_them(kind):
+    learnt, final = learnt_and_final(kind, "offset", "adam", centred=False)
+    assert final < learnt - 0.05
+
+
+def protected_share(strategy, name, rows):
+    """Of the rows' variance."""
+    if isinstance(strategy, OSN):
+        outside = part_of(strategy, OldInputs).null_space(name, transposed=False).project(rows)
+    else:
+        basis = part_of(strategy, Bases).basis(name)[0]
+        outside = rows - rows @ basis @ basis.T
+    return 1 - float(outside.square().sum() / (rows - rows.mean(0)).square().sum())
+
+
+@pytest.mark.parametrize(("width", "samples"), [(200, 1400), (1100, 400), (1100, 1400)])
+@pytest.mark.parametrize("kind", [GPM, OSN])
+def test_energy_means_the_same_at_every_width(kind, width, samples):
+    x = 3 + torch.randn(samples, width) * torch.arange(1, width + 1) ** -0.5
+    model = nn.Sequential(nn.Linear(width, 8), nn.ReLU(), nn.Linear(8, 2))
+    strategy = build(kind, model, energy=0.95, basis_samples=samples, train_epochs=1, train_mb_size=200)
+    strategy.learn(TensorDataset(x, (x[:, 0] > 3).long()))
+    assert 0.95 <= protected_share(strategy, "0.weight", x) + 1e-5 < 0.952
+
+
+def test_osn_protects_a_faint_task_beside_a_strong_one():
+    strong, faint = torch.zeros(2, 200, 20)
+    strong[:, :5], faint[:, 5:10] = 100 * torch.randn(200, 5), torch.randn(200, 5) / 100
+    strategy = build(OSN, nn.Sequential(nn.Linear(20, 8), nn.ReLU(), nn.Linear(8, 2)), train_epochs=1)
+    for x in (strong, faint):
+        strategy.learn(TensorDataset(x, torch.arange(200) % 2))
+    assert min(protected_share(strategy, "0.weight", x) for x in (strong, faint)) > 0.98
+
+
+def test_the_memory_for_a_layer_s_inputs_is_bounded_by_its_rows_and_by_its_width():
+    gram = InputGram()
+    for count in range(10, 500, 10):
+        assert gram.add(torch.randn(1, 10, 100)).nbytes <= min(8 * count * 100, 8 * 100 * 100)
+
+
+def test_layers_that_wait_for_a_later_pass_get_the_same_bases(monkeypatch):
+    def projections():
+        bases = part_of(trained(GPM, stream(dataset(*blobs(0), 0))), Bases)
+        return {name: bases.basis(name) @ bases.basis(name).mT for name in bases.state["bases"]}
+
+    in_one_pass = projections()
+    monkeypatch.setattr(capture, "MIN_GRAM_BYTES", 0)
+    torch.testing.assert_close(projections(), in_one_pass, atol=1e-4, rtol=0)
+
+
+@each_input
+@pytest.mark.parametrize("weight_decay", [0, 0.01])
+def test_a_large_layer_under_sgd_takes_the_steps_of_equations_6_and_7(inputs, weight_decay):
+    def network():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(400, 100, bias=False), nn.Tanh(), nn.Linear(100, 3))
+
+    parts = [(INPUTS[inputs](x), y) for x, y in (blobs(seed, 96, (400,)) for seed in range(2))]
+    rate = 1 / float(parts[1][0].square().sum(1).mean().clamp(min=10))
+    sgd = partial(torch.optim.SGD, lr=rate, momentum=0.9, weight_decay=weight_decay)
+    first, second = stream(*(dataset(x, y, label) for label, (x, y) in enumerate(parts)))
+    strategy, plain = trained(GPM, [first], network(), optimizer=sgd, train_epochs=1), network()
+    basis, start = part_of(strategy, Bases).basis("0.weight")[0], store_of(strategy).shared["0.weight"].clone()
+    assert start.numel() * basis.shape[1] > fast_projection.MIN_WORK
+    strategy.train(second, shuffle=False)
+
+    weight, optimizer = plain[0].weight, sgd(plain.parameters())
+    weight.data.copy_(start)
+    for x, y in zip(*(part.split(16) for part in parts[1]), strict=True):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(plain(x), y).backward()
+        optimizer.step()
+        weight.data -= (weight.data - start) @ basis @ basis.T
+    moved = store_of(strategy).shared["0.weight"] - start
+    assert (moved - (weight.data - start)).norm() < 0.01 * moved.norm()
+
+
+def test_a_penalty_on_a_large_layer_is_projected_too():
+    model = nn.Sequential(nn.Linear(400, 100), nn.ReLU(), nn.Linear(100, 3))
+    first, second = stream(*(dataset(*blobs(seed, 96, (400,)), seed) for seed in range(2)))
+
+    def criterion(logits, y):
+        leaks.append(float(((model[0].weight.detach() - start) @ basis).abs().max()))
+        return nn.functional.cross_entropy(logits, y) + model[0].weight.square().sum()
+
+    strategy, leaks = trained(GPM, [first], model, optimizer=partial(torch.optim.SGD, lr=0.01)), []
+    basis, start = part_of(strategy, Bases).basis("0.weight")[0], model[0].weight.detach().clone()
+    strategy._criterion = criterion
+    strategy.train(second)
+    assert max(leaks) < 1e-5
+
+
+@each_input
+@each_optimizer
+def test_osn_loses_nothing_by_projecting_several_steps_at_once(inputs, optimizer, monkeypatch):
+    _, usual = learnt_and_final(OSN, inputs, optimizer)
+    monkeypatch.setattr(masks, "REMASK_EVERY", 1)
+    assert usual > learnt_and_final(OSN, inputs, optimizer)[1] - 0.02
+
+
+@each_input
+def test_stil_loses_nothing_by_keeping_the_gradient_of_equation_9_for_some_steps(inputs, monkeypatch):
+    def logits():
+        strategy = trained(STIL, tasks, train_epochs=6)
+        assert any(strategy.similar_tasks(1).values())
+        return strategy.predict(x, 1)
+
+    x, y = blobs(0, 480, noise=1.5)
+    x = INPUTS[inputs](x)
+    tasks = stream(dataset(x[:240], y[:240], 0), dataset(x[240:], y[240:], 1))
+    usual = logits()
+    monkeypatch.setattr(transfer, "REFRESH_EVERY", 1)
+    assert (usual - logits()).norm() < 0.03 * usual.norm()
+
+
+@pytest.mark.parametrize("way", ["learn", "learning", "train"])
+@pytest.mark.parametrize("labels", [(0,), (3,), (0, 1), (1, 0)])
+@pytest.mark.parametrize("kind", [STIL, GPM])
+def test_training_a_task_further_protects_its_earlier_data(kind, labels, way, recwarn):
+    y, x = torch.arange(128) % 2, torch.zeros(128, 8)
+    x[:, 0], x[:, 1] = 2.0 * y - 1, 1
+    later = x.clone()
+    later[:, 2] = x[:, 0]  # The later data has a new feature, and the opposite labels.
+    model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
+    strategy, task = (
+        trained(kind, stream(*(dataset(x, y, label) for label in labels)), model, train_epochs=10),
+        labels[0],
+    )
+    before = strategy.predict(x, task)
+    if way == "learn":
+        strategy.learn(TensorDataset(later, 1 - y), task)
+    elif way == "train":
+        strategy.train(stream(dataset(later, 1 - y, task)))
+    else:
+        with strategy.learning(TensorDataset(later, 1 - y), task):
+            optimizer = torch.optim.Adam(strategy.model.train().parameters(), 0.01)
+            for _ in range(80):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(strategy.model(later), 1 - y).backward()
+                optimizer.step()
+    torch.testing.assert_close(strategy.predict(x, task), before, atol=0.02, rtol=0)
+    assert torch.equal(strategy.predict(later, task).argmax(1), 1 - y)
