@@ -10,7 +10,7 @@ from avalanche.core import SupervisedPlugin
 
 from avalanche_ext.compat.overrides import is_users, override
 from avalanche_ext.datasets.collating import collator_of
-from avalanche_ext.datasets.experiences import classes, have_same_samples, require_samples, stream_lacks_task_labels
+from avalanche_ext.datasets.experiences import have_same_samples, require_samples, stream_lacks_task_labels
 from avalanche_ext.engine.engine import Engine
 from avalanche_ext.engine.optimizers import ParameterGroups
 from avalanche_ext.engine.part import Part, PartList
@@ -20,7 +20,7 @@ from avalanche_ext.hosts import combinations, stock
 from avalanche_ext.hosts.adapter import AvalancheHost
 from avalanche_ext.hosts.dispatch import Dispatcher
 from avalanche_ext.hosts.loaders import BatchLoader
-from avalanche_ext.hosts.other_plugins import OtherPlugins, marked_as
+from avalanche_ext.hosts.other_plugins import OtherPlugins, keeps_samples, marked_as
 from avalanche_ext.inspection.heads import unwrapped
 
 
@@ -60,9 +60,13 @@ class Hooks(SupervisedPlugin):
         if label in engine.finished and not self.allow_revisit:
             combinations.warn_of_training_again(engine.finished.name(label), strategy.experience, unlabelled)
         experience = strategy.experience if infers_task else labels.by_task(strategy.experience)[label]
-        engine.open(label, classes(experience) if engine.heads.grows else [], unlabelled, infers_task, naming)
-        self._other_plugins, self._host.preparation = OtherPlugins(strategy), None
-        engine.head_may_only_grow = self._other_plugins.read_the_head
+        others = OtherPlugins(strategy)
+        # Under the router, other plugins' old samples count as the new task's, so its head needs their classes too.
+        replays = infers_task and (others.read_the_head or keeps_samples(strategy))
+        labels.replayed = [each for visit in engine.finished.history if replays for each in visit["classes"]]
+        engine.open(label, labels.classes(experience) if engine.heads.grows else [], unlabelled, infers_task, naming)
+        self._other_plugins, self._host.preparation = others, None
+        engine.head_may_only_grow = others.read_the_head
         self._tasks_by_experience = self._tasks_by_experience | {strategy.clock.train_exp_counter: label}
         strategy.experience = marked_as(strategy.experience, label, strategy)
         self._update_labels()

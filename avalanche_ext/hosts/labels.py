@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from avalanche_ext.datasets.experiences import by_task, labels_in_samples
+from avalanche_ext.datasets.experiences import by_task, classes, labels_in_samples
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.runner import ModelRunner
 from avalanche_ext.inspection.targets import is_id_column
@@ -15,12 +15,17 @@ class TaskLabels:
         self._runner = runner
         self.default = 0  # the task of a batch without labels
         self.forced: int | None = None  # if set, every sample counts as this task's, whatever its label
+        self.replayed: list[int] = []  # the classes of earlier tasks' samples that count as the forced task's
         self.have_been_seen = False
         self._are_in_last_column = True
         self._known: tuple[object, list[int]] = (None, [])
 
     def by_task(self, experience: Any) -> dict[int, Any]:
         return by_task(experience, self._may_be_mixed) if self.forced is None else {self.forced: experience}
+
+    def classes(self, experience: Any) -> list[int]:
+        """Those that the head must have to train on this experience."""
+        return sorted({*classes(experience), *self.replayed})
 
     def enter(self, experience: Any, batch_size: int) -> None:
         """The batches that follow come from this experience."""

@@ -12,7 +12,7 @@ from avalanche_ext.compat.overrides import is_users
 from avalanche_ext.compat.pickling import pickle_by_name
 from avalanche_ext.core.seeding import private_randomness, seed_globals
 from avalanche_ext.datasets.collating import as_batch
-from avalanche_ext.datasets.experiences import as_list, classes
+from avalanche_ext.datasets.experiences import as_list
 from avalanche_ext.engine.runner import ModelRunner, require_finite
 from avalanche_ext.hosts.labels import TaskLabels
 from avalanche_ext.hosts.loaders import make_loader
@@ -107,7 +107,7 @@ class Loop(Template):
                 continue
             elif self._before_growth is None:
                 self._before_growth = Structure(self.model)
-            grow(self.model, TaskDescription(label, classes(part), part), self.device, self.seed)
+            grow(self.model, TaskDescription(label, self._task_labels.classes(part), part), self.device, self.seed)
         return self.model.to(self.device)
 
     def make_train_dataloader(self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any) -> None:

@@ -105,12 +105,16 @@ class OtherPlugins:
                 _forget_in_agem(plugin, task, infers_task)
 
 
+def keeps_samples(strategy: Any) -> bool:
+    has_buffer = any(hasattr(p, "storage_policy") or isinstance(p, plugins.AGEMPlugin) for p in strategy.plugins)
+    return has_buffer or isinstance(strategy, training.Cumulative)
+
+
 def marked_as(experience: Any, task: int, strategy: Any) -> Any:
     """If anything will keep some of its samples, a copy of the experience in which each knows its task. Samples'
     own labels may be missing, or all 0.
     """
-    keeps_samples = any(hasattr(p, "storage_policy") or isinstance(p, plugins.AGEMPlugin) for p in strategy.plugins)
-    if not keeps_samples and not isinstance(strategy, training.Cumulative):
+    if not keeps_samples(strategy):
         return experience
     marked = copy.copy(experience)
     marked._dataset = experience.dataset.update_data_attribute(OWNER_KEY, [task] * len(experience.dataset))

@@ -12,7 +12,6 @@ from torch import nn
 
 from avalanche_ext.compat.overrides import is_users
 from avalanche_ext.datasets.collating import as_batch
-from avalanche_ext.datasets.experiences import classes
 from avalanche_ext.hosts.dispatch import Dispatcher
 from avalanche_ext.inspection.heads import TaskDescription, grow
 from avalanche_ext.inspection.nests import to_device
@@ -30,7 +29,7 @@ def wrappers_for(dispatcher: Dispatcher, undoing_on_error: Context) -> dict[str,
         """
         is_described = all(hasattr(strategy.experience, key) for key in ("classes_in_this_experience", "task_labels"))
         if strategy.is_training and runner.heads.grows and (host.labels.forced is not None or not is_described):
-            task = TaskDescription(host.labels.default, classes(strategy.experience), strategy.experience)
+            task = TaskDescription(host.labels.default, host.labels.classes(strategy.experience), strategy.experience)
             grow(strategy.model, task, strategy.device, host.seed)
             return strategy.model
         return adapt(*args) if strategy.is_training else strategy.model

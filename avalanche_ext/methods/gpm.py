@@ -21,7 +21,7 @@ from avalanche_ext.methods.stil.projection import OrthogonalSteps
 class GPMPlugin(MethodPlugin):
     """GPM as a plugin for Avalanche's own strategies. `GPM` describes the arguments."""
 
-    energy: SharePerLayer = 0.97
+    energy: SharePerLayer = 0.95
     energy_step: EnergyStep = 0
     centred: Flag = True
     basis_samples: Count = 1000
@@ -48,7 +48,7 @@ class GPM(ContinualStrategy):
     def __init__(
         self,
         *,
-        energy: float | Sequence[float] = 0.97,
+        energy: float | Sequence[float] = 0.95,
         energy_step: float = 0,
         centred: bool = True,
         basis_samples: int = 1000,

@@ -9,7 +9,7 @@ from avalanche.benchmarks.scenarios import CLStream, DatasetExperience, benchmar
 from avalanche.benchmarks.scenarios.supervised import class_incremental_benchmark
 from avalanche.checkpointing import maybe_load_checkpoint, save_checkpoint
 from avalanche.core import SupervisedPlugin
-from avalanche.training import Naive, Replay
+from avalanche.training import EWC, LwF, Naive, Replay
 from torch.utils.data import TensorDataset
 
 from avalanche_ext import GPM, OSN, STIL
@@ -77,7 +77,15 @@ def test_it_is_the_same_as_infer_task(kind, model):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize(("host", "options"), [(Naive, {}), (Replay, {"mem_size": 30})])
+@pytest.mark.parametrize(
+    ("host", "options"),
+    [
+        (Naive, {}),
+        (Replay, {"mem_size": 30}),
+        (LwF, {"alpha": 1, "temperature": 2}),
+        (EWC, {"ewc_lambda": 1}),
+    ],
+)
 @pytest.mark.parametrize("plugin", [STILPlugin, OSNPlugin])
 def test_plugins_route_too(plugin, host, options, model):
     method = plugin(**SMALL)

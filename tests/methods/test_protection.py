@@ -118,13 +118,13 @@ def test_layers_that_wait_for_a_later_pass_get_the_same_bases(monkeypatch):
 def test_a_large_layer_under_sgd_takes_the_steps_of_equations_6_and_7(inputs, weight_decay):
     def network():
         torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(400, 100, bias=False), nn.Tanh(), nn.Linear(100, 3))
+        return nn.Sequential(nn.Linear(400, 100, bias=False), nn.ReLU(), nn.Linear(100, 3))
 
     parts = [(INPUTS[inputs](x), y) for x, y in (blobs(seed, 96, (400,)) for seed in range(2))]
-    rate = 1 / float(parts[1][0].square().sum(1).mean().clamp(min=10))
+    rate = 1 / float(parts[1][0].square().mean().clamp(min=1)) / 100
     sgd = partial(torch.optim.SGD, lr=rate, momentum=0.9, weight_decay=weight_decay)
     first, second = stream(*(dataset(x, y, label) for label, (x, y) in enumerate(parts)))
-    strategy, plain = trained(GPM, [first], network(), optimizer=sgd, train_epochs=1), network()
+    strategy, plain = trained(GPM, [first], network(), optimizer=sgd, train_epochs=1, energy=0.99), network()
     basis, start = part_of(strategy, Bases).basis("0.weight")[0], store_of(strategy).shared["0.weight"].clone()
     assert start.numel() * basis.shape[1] > fast_projection.MIN_WORK
     strategy.train(second, shuffle=False)
@@ -148,7 +148,7 @@ def test_a_penalty_on_a_large_layer_is_projected_too():
         leaks.append(float(((model[0].weight.detach() - start) @ basis).abs().max()))
         return nn.functional.cross_entropy(logits, y) + model[0].weight.square().sum()
 
-    strategy, leaks = trained(GPM, [first], model, optimizer=partial(torch.optim.SGD, lr=0.01)), []
+    strategy, leaks = trained(GPM, [first], model, optimizer=partial(torch.optim.SGD, lr=0.01), energy=0.99), []
     basis, start = part_of(strategy, Bases).basis("0.weight")[0], model[0].weight.detach().clone()
     strategy._criterion = criterion
     strategy.train(second)

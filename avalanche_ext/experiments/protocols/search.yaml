@@ -10,14 +10,20 @@ optimizers:
 
 default: [*adam_fast, *adam, *sgd_fast, *adam_faster, *sgd, *adam_slow]
 naive: [*adam, *sgd, *adam_slow, *adam_fast, *sgd_fast, *adam_faster]
-stil: &projecting
-  - {<<: *sgd, energy: 0.97}
+stil:
   - {<<: *sgd, energy: 0.99}
   - {<<: *adam, energy: 0.99}
   - {<<: *sgd_fast, energy: 0.99}
+  - {<<: *adam_fast, energy: 0.99}
   - {<<: *adam, energy: 0.95}
-  - {<<: *sgd, energy: 0.93}
-gpm: *projecting
+  - {<<: *sgd, energy: 0.95}
+gpm:
+  - {<<: *sgd, energy: 0.95}
+  - {<<: *adam, energy: 0.95}
+  - {<<: *sgd, energy: 0.9}
+  - {<<: *adam, energy: 0.9}
+  - {<<: *sgd_fast, energy: 0.95}
+  - {<<: *sgd, energy: 0.98}
 wsn: &masking
   - {<<: *adam_fast, density: 0.3}
   - {<<: *adam_fast, density: 0.5}

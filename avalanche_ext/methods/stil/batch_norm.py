@@ -139,6 +139,7 @@ def _probes(x: Nest) -> Nest:
     if count < 2 or not all(tensor.is_floating_point() and tensor.shape[:1] == (samples,) for tensor in tensors):
         return None
     weights = torch.randn(count, samples) / math.sqrt(samples)
+    weights -= weights.mean(0)  # The probes' mean is then exact.
     weights += 1 / samples - weights.mean(1, keepdim=True)
     return map_tensors(x, lambda tensor: torch.tensordot(weights.to(tensor), tensor, dims=1))
 

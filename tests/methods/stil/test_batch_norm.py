@@ -82,10 +82,10 @@ def far_from_centred(samples):
 
 
 def misfit(strategy, experience, task):
-    """How far the stored means are from those of the task's inputs, in deviations."""
+    """The mean distance of the stored means and deviations from those of the task's inputs, in deviations."""
     linear, norm = first_norm(strategy, task)
-    seen = linear(data_of(experience)[0]).detach()
-    return float(((norm.running_mean - seen.mean(0)) / seen.std(0)).abs().max())
+    deviation, mean = torch.std_mean(linear(data_of(experience)[0]).detach(), 0)
+    return float((((norm.running_mean - mean).abs() + (norm.running_var.sqrt() - deviation).abs()) / deviation).mean())
 
 
 @pytest.mark.parametrize("kind", [*EXACT, *APPROXIMATE])
@@ -93,20 +93,20 @@ def test_a_stored_task_s_statistics_fit_its_final_weights(kind):
     strategy = build(kind, train_epochs=1)
     for task, experience in enumerate(far_from_centred(64)):
         strategy.train(experience)
-        assert misfit(strategy, experience, task) < 0.02
+        assert misfit(strategy, experience, task) < 0.05
 
 
 @pytest.mark.parametrize(("kind", "options"), [(GPM, {}), (STIL, {"kept_samples": 0})])
 def test_old_statistics_follow_the_weights_without_a_kept_sample(kind, options, monkeypatch):
     tasks = far_from_centred(400)
     strategy = trained(kind, tasks, **DRIFTING, centred=False, **options)
-    assert misfit(strategy, tasks[0], 0) < 0.15
+    assert misfit(strategy, tasks[0], 0) < 0.08
     probes = part_of(strategy, RefreshStatistics).state["probes"][0]
     assert torch.cdist(probes, data_of(tasks[0])[0]).min() > 0.5
     strategy.forget(0)
     assert list(part_of(strategy, RefreshStatistics).state["probes"]) == [1, 2]
     monkeypatch.setattr(RefreshStatistics, "after_storing", lambda *_: None)
-    assert misfit(trained(kind, tasks, **DRIFTING, centred=False, **options), tasks[0], 0) > 0.3
+    assert misfit(trained(kind, tasks, **DRIFTING, centred=False, **options), tasks[0], 0) > 0.2
 
 
 @pytest.mark.parametrize("body", BODIES)
