@@ -157,6 +157,7 @@ class SharedSubnetworks(Subnetworks):
             if (offset := self.offset(task, name)) is not None:
                 dense = shared + (dense - (shared + offset))  # In this order, a weight that has not moved stays exact.
             task.keep_shared(name, dense)
+        self.weights = {}  # Measuring the task's inputs needs the memory.
 
     def fullness(self, store: Store) -> dict[str, float]:
         return {name: float(store.masks.union(name).float().mean()) for name in store.masks.shapes}

@@ -44,11 +44,11 @@ class StartFromSimilarTasks(Part):
 def similarity_loss(weight: Tensor, basis: Tensor, subspaces: Sequence[Tensor]) -> Tensor:
     """The second term of Eq. 9 at one layer: the mean over similar tasks j of -log((1 + cos) / 2).
 
-    cos is the mean cosine between the rows of W B Bᵀ and of W S_j S_jᵀ. Each subspace S_j must lie in B, so that a
-    row's cosine is ‖w S_j‖ / ‖w B‖.
+    cos is the mean cosine between the rows of W B Bᵀ and of W S_j S_jᵀ. Each subspace S_j lies in B, so a row's
+    cosine is ‖w S_j‖ / ‖w B‖. It is given in B's coordinates, as BᵀS_j, which is smaller.
     """
-    rows = _rows(weight, basis)
-    whole = (rows @ basis).norm(dim=-1).clamp(min=1e-12)
+    rows = _rows(weight, basis) @ basis
+    whole = rows.norm(dim=-1).clamp(min=1e-12)
     cosines = torch.stack([((rows @ part).norm(dim=-1) / whole).mean() for part in subspaces])
     return -((1 + cosines) / 2).log().mean()
 
@@ -60,7 +60,7 @@ class SimilarityLoss(Part):
         self.steps, self.detector, self.weight = steps, detector, weight
 
     def release(self) -> None:
-        self._terms: dict[str, tuple[Tensor, list[Tensor]]] = {}
+        self._terms: dict[str, list[Tensor]] = {}
         self._gradients: dict[str, Tensor] = {}
 
     def begin(self, task: CurrentTask) -> None:
@@ -72,11 +72,11 @@ class SimilarityLoss(Part):
             basis = bases.basis(name)
             if found.chosen:
                 others = [other for other in found.chosen[owner(name)] if other in similar]
-                parts = [basis @ (basis.mT @ bases.subspace(name, other)) for other in others]
+                parts = [basis.mT @ bases.subspace(name, other) for other in others]
             else:
-                parts = [bases.added_by(name, other) for other in sorted(similar)]
+                parts = [basis.mT @ bases.added_by(name, other) for other in sorted(similar)]
             if parts := [part for part in parts if part.numel()]:
-                self._terms[name] = (basis, parts)
+                self._terms[name] = parts
 
     def needs_our_loop(self, task: CurrentTask) -> str | None:
         return None
@@ -93,10 +93,13 @@ class SimilarityLoss(Part):
             if (total := self.steps.projected[name].weight.grad) is not None:
                 total += gradient
 
+    def finish(self, task: CurrentTask) -> None:
+        self.release()
+
     def _refresh(self) -> None:
         values = []
-        for name, (basis, parts) in self._terms.items():
-            projected = self.steps.projected[name]
+        for name, parts in self._terms.items():
+            projected, basis = self.steps.projected[name], self.steps.bases.basis(name)
             weight = projected.weight.detach().requires_grad_(name in self.steps.opened or self.steps.open_similar)
             values.append(self.weight * similarity_loss(projected.null_space.oriented(weight), basis, parts))
             if weight.requires_grad:
@@ -129,6 +132,7 @@ class TaskResidual(Part):
                 residual = rounded(residual, weight, packed[name], task.label)
             if residual is not None:
                 task.draft.keep_shared(name, shared, plus=residual)
+        self.steps.release()  # Finding the new bases needs the memory.
 
 
 def _rows(weight: Tensor, basis: Tensor) -> Tensor:

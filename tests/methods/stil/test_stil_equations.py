@@ -86,7 +86,7 @@ def test_printed_rule_by_hand():
 def test_similarity_loss_matches_its_definition_and_its_gradient_lies_in_the_basis():
     weight, basis = torch.randn(6, 10, requires_grad=True), orthonormal(10, 5)
     parts = [basis[:, :2], basis[:, 2:3]]
-    loss = similarity_loss(weight, basis[None], [part[None] for part in parts])
+    loss = similarity_loss(weight, basis[None], [(basis.T @ part)[None] for part in parts])
     cosines = [torch.cosine_similarity(weight @ basis @ basis.T, weight @ b @ b.T).mean() for b in parts]
     torch.testing.assert_close(loss, sum(-((1 + c) / 2).log() for c in cosines) / 2)
     loss.backward()
