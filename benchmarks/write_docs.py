@@ -27,7 +27,11 @@ SHORT = ["seeds", "acc", "bwt", "train_seconds", "inference_bytes"]
 WITH_LABELS = [*SHORT, "training_bytes", "difference"]
 WITHOUT_LABELS = ["seeds", "acc", "router_acc", "acc_with_labels", "train_seconds", "inference_bytes", "training_bytes"]
 REPRODUCES_WITHIN = 0.5
-PICTURES = {"pmnist": "accuracy_over_tasks", "femnist10": "accuracy_against_cost", "mixed": "similar_tasks"}
+PICTURES = {
+    "pmnist-methods+pmnist": "accuracy_over_tasks",
+    "femnist10-methods+femnist10": "accuracy_against_cost",
+    "mixed": "similar_tasks",
+}
 IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "gem")}  # More would hide each other.
 # Flags that give a result's command back the settings it ran with, where its protocol has changed since.
 REPEAT_WITH = dict.fromkeys(("permuted-digits", "pmnist"), "--tune-seeds 1")
@@ -38,7 +42,7 @@ def pages() -> list[Path]:
 
 
 def runs_of(names: str) -> list[Record]:
-    return [run for name in names.split("+") for run in read_results(RESULTS / name)]
+    return tables.with_row_names([run for name in names.split("+") for run in read_results(RESULTS / name)])
 
 
 def groups_of(names: str) -> list[tables.Group]:
@@ -49,10 +53,17 @@ def provenance(command: str, seeds: list[int], hardware: str) -> str:
     return f"\n`{command}`\n\n{'Seeds' if len(seeds) > 1 else 'Seed'} {', '.join(map(str, seeds))}. {hardware}.\n"
 
 
+def predates_centring(run: Record) -> bool:
+    """Whether one of the projecting methods ran under the defaults of version 0.3 or earlier."""
+    return run["settings"]["strategy"] in ("stil", "gpm", "osn") and "centred" not in run.get("arguments", {})
+
+
 def source_of(name: str) -> str:
     content = json.loads((RESULTS / name / "results.json").read_text())
     machines = dict.fromkeys(machine for run in content["runs"] for machine in run["hardware"].split("; "))
     repeat = f". For the same settings today, add `{REPEAT_WITH[name]}`" if name in REPEAT_WITH else ""
+    if any(predates_centring(run) and run["settings"]["protocol"] == "quick" for run in content["runs"]):
+        repeat += ". Measured under the defaults of version 0.3, which has no centred energy"
     return provenance(content["command"], content["config"]["seeds"], "; ".join(machines) + repeat)
 
 
@@ -178,9 +189,9 @@ def tutorial_notebook() -> str:
 
 
 def draw_pictures() -> None:
-    for name, picture in PICTURES.items():
+    for names, picture in PICTURES.items():
         with tempfile.TemporaryDirectory() as folder:
-            runs = runs_of(name)
+            runs, name = runs_of(names), names.rpartition("+")[2]
             shown = [run for run in runs if name not in IN_PICTURE or run["strategy"] in IN_PICTURE[name]]
             figures.draw_all(tables.group_runs(shown), Path(folder), ["png"])
             shutil.copy(Path(folder) / f"{picture}.png", ROOT / "docs" / "pictures" / f"{name}-{picture}.png")

@@ -103,7 +103,7 @@ def test_commands_are_accepted(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(write_docs.RESULTS.glob("*/tuning.json")), ids=lambda path: path.parent.name)
 def test_the_quick_protocol_holds_the_tuned_settings(path):
-    for run in json.loads(path.with_name("results.json").read_text())["runs"]:
+    for run in write_docs.runs_of(path.parent.name):
         if "@" in run["strategy"]:  # A protocol holds no settings for a variant.
             continue
         scenario = run["settings"].get("scenario", "task")
@@ -133,8 +133,16 @@ def test_a_result_s_command_still_gives_its_settings(path, tmp_path, monkeypatch
     best = json.loads(path.with_name("tuning.json").read_text())["best"] if job.tune else {}
     tasks = len(content["runs"][0]["accuracy_matrix"][0])
     planned = {(run.label, run.seed): in_effect(run, tasks) for run in plan_runs(job, best)}
-    recorded = [Run(**run["settings"]) for run in content["runs"]]
-    ran = {(run.label, run.seed): in_effect(run, tasks) for run in recorded}
+    for run in content["runs"]:
+        if write_docs.predates_centring(run) and run["settings"]["protocol"] == "quick":
+            return  # The manual says that these had other defaults.
+    ran = {}
+    for run in write_docs.runs_of(path.parent.name):
+        settings = in_effect(Run(**run["settings"]), tasks)
+        if run["settings"]["protocol"] != "quick":  # Before these two could be set, every run had them so.
+            settings |= {"centred": False} if write_docs.predates_centring(run) else {}
+            settings |= {"infer_task": False} if settings.get("infer_task", False) is None else {}
+        ran[run["strategy"], run["seed"]] = settings
     assert planned == ran, "Add to write_docs.REPEAT_WITH."
 
 

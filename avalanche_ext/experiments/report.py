@@ -22,7 +22,7 @@ def report(
     for column in columns or ():
         if column not in (known := [*tables.COLUMNS, *tables.OTHER_COLUMNS]):
             raise unknown("column", column, known)
-    records = with_fwt_vs_one([record for source in sources for record in read_results(source)])
+    records = tables.with_row_names(with_fwt_vs_one([run for source in sources for run in read_results(source)]))
     chosen = dict(_strategy_and_name(row, {record["strategy"] for record in records}) for row in rows or ())
     if chosen:
         records = [record for strategy in chosen for record in records if record["strategy"] == strategy]

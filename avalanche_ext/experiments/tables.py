@@ -59,11 +59,15 @@ def stream_name(record: Record) -> str:
     return f"{record['benchmark']} ({scenario})" if scenario else record["benchmark"]
 
 
+def with_row_names(records: Sequence[Record]) -> list[Record]:
+    """Files from before version 0.4 may call a run `osn` that left out Eq. 8 and 9."""
+    return [run | {"strategy": row_name(run["strategy"], run["settings"].get("options", {}))} for run in records]
+
+
 def group_runs(records: Sequence[Record], own_names: Mapping[str, str] | None = None) -> list[Group]:
     groups: dict[tuple[str, str, str], Group] = {}
     for record in records:
-        name = row_name(record["strategy"], record["settings"].get("options", {}))  # Older files' names may lack it.
-        key = (stream_name(record), str(record["settings"].get("protocol", "")), name)
+        key = (stream_name(record), str(record["settings"].get("protocol", "")), record["strategy"])
         group = groups.setdefault(key, Group(*key, (own_names or {}).get(record["strategy"])))
         if is_finished(record) and group.finished:
             _require_same_settings(group, record)

@@ -31,10 +31,11 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
 ARGUMENTS = {
-    "STIL-patience": {"patience": 3, "energy": [0.9, 0.95], "similarity_rule": "printed"},
+    "STIL-patience": {"patience": 3, "energy": [0.9, 0.95], "similarity_rule": "printed", "centred": False},
+    "GPM": {"energy": 0.9, "centred": True, "infer_task": None},
     "STILPlus-back": {"backward_transfer": True},
     "STILPlus-routed": {"infer_task": True, "router_size": 16},
-    "OSNPlugin": {"density": 0.3},
+    "OSNPlugin": {"density": 0.3, "centred": False, "infer_task": False},
     "OSN": {"density": 0.5, "shared_fraction": 0.1},
 }
 

@@ -19,9 +19,11 @@ from tests.helpers import (
     FIXTURES,
     MODELS,
     Headed,
+    accuracy,
     blob_stream,
     blobs,
     build,
+    data_of,
     dataset,
     growing_stream,
     same_predictions,
@@ -81,7 +83,7 @@ def test_saving_from_a_plugin_keeps_the_finished_tasks(tmp_path):
         assert same_predictions(original, loaded, (0, 1))
 
 
-@pytest.mark.parametrize("folder", ["state-1", "state-2", "state-3"])
+@pytest.mark.parametrize("folder", ["state-1", "state-2", "state-3", "state-4"])
 @pytest.mark.parametrize("kind", ALL)
 def test_files_of_every_format_keep_their_logits_and_train_on(kind, folder):
     expected, strategy = load_file(FIXTURES / folder / "logits.safetensors"), build(kind)
@@ -91,6 +93,19 @@ def test_files_of_every_format_keep_their_logits_and_train_on(kind, folder):
         torch.testing.assert_close(strategy.predict(expected["x"], task), expected[f"{kind.__name__} {task}"])
     strategy.train(blob_stream([2])[0])
     assert strategy.finished_tasks() == [0, 5, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps its own arguments")
+def test_a_file_of_format_3_without_task_labels_goes_on_as_one_network_whose_head_is_protected():
+    strategy = build(STIL, nn.Sequential(nn.Linear(60, 80), nn.ReLU(), nn.Linear(80, 3)), train_epochs=30)
+    strategy.load(FIXTURES / "state-3" / "unlabelled.state")
+    experiences = stream(*(dataset(*blobs(seed, 15, (60,))) for seed in range(3)))
+    old = torch.cat([data_of(experience)[0] for experience in experiences[:2]])
+    before, head = strategy.predict(old, 0), strategy.model[2].weight.detach().clone()
+    strategy.train(experiences[2])
+    torch.testing.assert_close(strategy.predict(old, 0), before, atol=1e-3, rtol=0)
+    assert strategy.finished_tasks() == [0] and accuracy(strategy, experiences[2], 0) > 0.9
+    assert (strategy.model[2].weight - head).norm() > 0.1
 
 
 @pytest.fixture

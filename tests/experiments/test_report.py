@@ -95,6 +95,26 @@ def test_figures_and_the_latex_table_give_rows_the_same_names(report, tmp_path, 
     assert [line.partition(" & ")[0] for line in lines if " & " in line][1:] == legends
 
 
+def test_the_row_osn_is_the_whole_method(report, tmp_path, monkeypatch):
+    def planned(**job):
+        return {run.label: run.arguments for run in plan_runs(Job(**{"strategies": ["osn"], **job}))}
+
+    for protocol, benchmark in (("quick", "permuted-digits"), ("quick", "cifar100"), ("osn-paper", "pmnist")):
+        (arguments,) = planned(protocol=protocol, benchmark=benchmark).values()
+        assert arguments["rho"] > 0 and arguments["mixup_weight"] > 0 and arguments["ascent_every"] == 1
+    assert list(planned(set={"rho": 0, "mixup_weight": 0})) == ["osn@rho=0,mixup_weight=0"]
+    assert list(planned(set={"rho": 0}, strategies=["osn@rho=0.1", "osn@rho=0"])) == ["osn@rho=0.1", "osn@rho=0"]
+    monkeypatch.setattr(figures, "FIGURES", {})
+    assert report([run("osn", 0, 0.5, options={"rho": 0, "mixup_weight": 0})]) == 0
+    assert r"| osn@rho=0,mixup\_weight=0 |" in (tmp_path / "table.md").read_text()
+
+
+@pytest.mark.parametrize("protocol", ["stil-paper", "osn-paper"])
+def test_the_papers_protocols_keep_the_printed_rule_and_have_no_router(protocol):
+    for planned in plan_runs(Job(benchmark="pmnist", protocol=protocol, strategies=["stil", "gpm", "osn"])):
+        assert planned.arguments["centred"] is planned.arguments["infer_task"] is False
+
+
 def test_a_narrow_terminal_gets_every_column_in_blocks_that_fit(monkeypatch):
     table = tables.rows(tables.group_runs([run("one", 0, 0.5), run("stil+", 0, 0.6)]))
     monkeypatch.setenv("COLUMNS", "500")

@@ -15,7 +15,7 @@ permuted-digits:
     der: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 0.5, beta: 0.5}
     ewc: {optimizer: sgd, lr: 0.01, momentum: 0.9, ewc_lambda: 10}
     gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
-    gpm: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
+    gpm: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.9}
     lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
     mas: {optimizer: sgd, lr: 0.01, momentum: 0.9, lambda_reg: 0.1}
     naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
@@ -26,7 +26,7 @@ permuted-digits:
     pnn: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     replay: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     si: {optimizer: sgd, lr: 0.01, momentum: 0.9, si_lambda: 100}
-    stil: {lr: 0.001, energy: 0.99}
+    stil: {optimizer: sgd, lr: 0.05, momentum: 0.9, energy: 0.99}
     stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     wsn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
 
@@ -37,13 +37,13 @@ pmnist:
   strategies:
     ewc: {lr: 0.001, ewc_lambda: 100}
     gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
-    gpm: {lr: 0.001, energy: 0.99}
+    gpm: {lr: 0.001, energy: 0.95}
     lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
     naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
     one: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     one-warm: {lr: 0.003}
     osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
-    stil: {lr: 0.001, energy: 0.99}
+    stil: {optimizer: sgd, lr: 0.05, momentum: 0.9, energy: 0.99}
     stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     wsn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
 
