@@ -1,7 +1,6 @@
-"""Do STIL, GPM and OSN keep old tasks when the inputs are not normalised, and which `energy` should be the default?
+"""Do STIL, GPM and OSN keep old tasks when the inputs are not normalised?
 
 The stream is permuted MNIST with 10,000 samples a task, and the network an MLP with batch norm and a head per task.
-`--part energy` scores on training images that no task learns from, and `--part inputs` on the test images.
 """
 
 import argparse

@@ -21,7 +21,7 @@ osn-paper:
     wsn: [96.51]
   cifar100:
     "osn@rho=0,mixup_weight=0": [78.23, "Both are without Eq. 8 and 9. Ours adds kept directions."]
-    osn: [79.78]
+    osn: [79.78, "Ours adds kept directions, and is in bfloat16."]
     wsn: [75.86]
   cifar100-superclass:
     osn: [63.81, *scrambled]

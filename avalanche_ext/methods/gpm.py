@@ -1,6 +1,11 @@
 """GPM: Saha, Garg and Roy, "Gradient Projection Memory for Continual Learning", ICLR 2021.
 
-It is STIL's bases and projection, without the detector and the transfer.
+It is STIL's bases and projection, without the detector and the transfer. We depart from the paper as follows:
+
+- The energy is counted about the inputs' mean, which could otherwise fill it. `centred=False` is the paper's rule.
+- The paper uses SGD. Under any other optimizer we project the step that it took, and not the gradient.
+- The paper's code normalises each test batch by itself. We keep running statistics, fit them to a task's final
+  weights, and move them with later changes of the weights (stil/batch_norm.py).
 """
 
 from collections.abc import Sequence

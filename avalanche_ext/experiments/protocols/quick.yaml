@@ -1,5 +1,5 @@
 # Our own short schedules, not the papers'. Settings under `strategies` won on validation data: see tuning.json in
-# each folder of benchmarks/results. Anything else takes the untuned settings of `all`.
+# benchmarks/results, or in its history. Anything else takes the untuned settings of `all`.
 all:
   optimizer: adam
   lr: 1e-3
@@ -64,7 +64,7 @@ femnist10:
   strategies:
     ewc: {lr: 0.001, ewc_lambda: 3000}
     gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
-    gpm: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.97}
+    gpm: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.95}
     joint: {lr: 0.001}
     lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
     naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}

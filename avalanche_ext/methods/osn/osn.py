@@ -37,7 +37,11 @@ We depart from the paper, or fill its gaps, as follows:
 - Eq. 9's γ is drawn from a Beta distribution at each step, and the mixed batch's loss has a weight of its own.
 - We read X̄ in Eq. 11 and 12 as the matrix of inputs, and not as their covariance. Eq. 12 then compares norms, and
   `energy` compares their squares. To use an ε of the paper, pass `energy = 1 - (1 - ε)²`.
-- For speed, Eq. 6 and Eq. 1 are applied every 8 steps, to the sum of those steps (fast_masks.py).
+- Eq. 12 counts the energy about each task's mean, and all tasks weigh alike in X̄. `centred=False` is as printed.
+- Eq. 6 and Eq. 1 are applied every 8 steps, to the sum of those steps (fast_masks.py). That is quicker, and learns no
+  less. No finished task reads the weights in between.
+- A task's running statistics are fitted to its final weights.
+- A stream without task labels gets our router, unless `infer_task=False`.
 """
 
 from dataclasses import dataclass

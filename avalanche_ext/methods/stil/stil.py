@@ -32,10 +32,13 @@ in plain PyTorch. We depart from the appendix as follows:
 - Similarity is judged by our calibrated rule. `similarity_rule="printed"` is line 14 of Algorithm 1, on distances that
   are scaled to sum to 1. With a single earlier task that rule can therefore never fire.
 - Past nine earlier tasks, a new one is compared with a shortlist of nine. `compared_tasks=None` compares it with all.
-- The distance that W has really travelled is projected too, because Adam and weight decay leave the null space.
-- For speed, a large dense layer projects its inputs or its distance in place of its gradient (fast_projection.py).
+- Eq. 18 and 20 count the energy about the inputs' mean, which could otherwise fill it. `centred=False` is as printed.
+- The distance that W has really travelled is projected too, because Adam and weight decay leave the null space. Where
+  none of B is open, any optimizer but SGD sees the whole gradient, and only that distance is projected.
+- For speed, a large dense layer projects its inputs in place of its gradient, which is the same (fast_projection.py).
   Eq. 9's gradient is computed every 32 steps, unless `open_similar` is set, and is added by hand.
-- Old tasks' running statistics are measured again after each task (batch_norm.py).
+- A task's running statistics are fitted to its final weights, and follow later changes of W (batch_norm.py).
+- A stream without task labels gets our router, unless `infer_task=False`.
 - Early stopping is off, unless `patience` is given.
 """
 
