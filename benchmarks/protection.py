@@ -1,6 +1,7 @@
-"""Do STIL, GPM and OSN keep old tasks when the inputs are not normalised?
+"""Do STIL, GPM and OSN keep old tasks when the inputs are not normalised, and which `energy` should be the default?
 
-The stream is permuted MNIST with 10,000 samples a task, and the network an MLP with batch norm and a head per task.
+The stream is permuted MNIST with 10,000 samples a task, and the network an MLP with a head per task. The part `inputs`
+scores on the test images, and `energy` on training images that no task learns from.
 """
 
 import argparse
@@ -23,6 +24,13 @@ METHODS = {"STIL": STIL, "GPM": GPM, "OSN": OSN}
 OPTIMIZERS = {"SGD": partial(torch.optim.SGD, lr=0.05), "Adam": partial(torch.optim.Adam, lr=1e-3)}
 # What each normalised pixel is multiplied by, and what is then added to it.
 INPUTS = {"normalised": (1, 0), "+ 2": (1, 2), "+ 6": (1, 6), "× 0.1": (0.1, 0), "× 100": (100, 0)}
+ENERGIES = {"STIL": (0.95, 0.97, 0.99), "GPM": (0.9, 0.95, 0.97), "OSN": (0.97, 0.99)}
+# The inputs, the tasks, and whether the network has batch norm.
+STREAMS = {
+    "10 tasks": ("normalised", 10, False),
+    "10 tasks, + 2": ("+ 2", 10, True),
+    "50 tasks": ("normalised", 50, False),
+}
 SAMPLES, SCORED, EPOCHS = 10_000, 3000, 2
 
 
@@ -75,14 +83,28 @@ def by_inputs(mnist: Task, seeds: list[int]) -> list[dict[str, Any]]:
     return [show(row(method, optimizer)) for method in METHODS for optimizer in OPTIMIZERS]
 
 
+def by_energy(mnist: Task, seeds: list[int]) -> list[dict[str, Any]]:
+    def row(method: str, energy: float) -> dict[str, Any]:
+        runs = {
+            name: [score(method, "Adam", stream(mnist, inputs, tasks, s, True), s, norm, energy=energy) for s in seeds]
+            for name, (inputs, tasks, norm) in STREAMS.items()
+        }
+        worst = {"Worst task of 50": f"{min(each.worst for each in runs['50 tasks']):+.1f}"}
+        return {"Method": method, "Energy": energy} | {name: cell(scores) for name, scores in runs.items()} | worst
+
+    return [show(row(method, energy)) for method, energies in ENERGIES.items() for energy in energies]
+
+
 def main() -> None:
+    parts = {"inputs": ("protection", by_inputs, [1, 2]), "energy": ("protection-energy", by_energy, [0])}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="a folder with MNIST")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--part", choices=parts, default="inputs")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "No room is left")
-    record("protection", by_inputs(load("mnist", arguments.data), arguments.seeds), seeds=arguments.seeds)
+    name, measure, seeds = parts[arguments.part]
+    record(name, measure(load("mnist", arguments.data), seeds), seeds=seeds)
 
 
 if __name__ == "__main__":
