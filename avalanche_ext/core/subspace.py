@@ -96,8 +96,11 @@ class InputGram:
         `wanted` says from all the values which of the first ones to return. The vectors are in float32.
         """
         known = None if outside is None or not outside.numel() else precise(outside)
-        rows = None if self._gram is not None else _remove(precise(torch.cat(self._rows, dim=1)), known)
-        gram = _remove(_remove(self._gram, known).mT, known) if rows is None else rows @ rows.mT
+        if self._gram is None:
+            rows = _remove(precise(torch.cat(self._rows, dim=1)), known)
+            gram = rows @ rows.mT
+        else:
+            gram = _remove(_remove(self._gram, known).mT, known)
         values, vectors = torch.linalg.eigh(gram)
         del gram
         values = values.flip(-1).clamp(min=0)
@@ -105,7 +108,7 @@ class InputGram:
         kept = kept & (values > NOISE * self.energy)[:, : kept.shape[1]]
         count = int(kept.sum(-1).max())
         values, vectors = values[:, :count], vectors[..., vectors.shape[-1] - count :].flip(-1) * kept[:, None, :count]
-        if rows is not None:
+        if self._gram is None:
             vectors = rows.mT @ vectors.div_(values.sqrt().clamp(min=1e-30)[:, None])
         return values, vectors.float().contiguous().to(self.device)
 

@@ -271,9 +271,10 @@ def test_benchmark_model_and_strategy_by_import_path(compare):
     assert min(ours["acc"], stock["acc"]) > 0.9
 
 
-def test_one_head_drops_the_task_labels(compare):
-    status, (stil, plus) = compare("--strategies stil stil+ --set heads=one")
-    assert (status, stil["status"], list(stil["similar_tasks"])) == (1, "finished", ["0", "1"])
+def test_one_head_drops_the_task_labels_and_the_table_shows_the_router(compare, capsys):
+    status, (stil, gpm, plus) = compare("--strategies stil@router_size=50 gpm stil+@infer_task=false --set heads=one")
+    assert (status, "task_found" in stil, gpm["status"], "task_found" in gpm) == (1, True, "finished", False)
+    assert capsys.readouterr().out.count("our router") == 1
     assert "needs task labels" in plus["error"]
 
 

@@ -1,5 +1,6 @@
 """Eq. 10 to 12: the null space of all earlier tasks' inputs to a layer."""
 
+import torch
 from torch import Tensor
 
 from avalanche_ext.core.null_space import NullSpace
@@ -36,14 +37,14 @@ class OldInputs(Part):
 
     def null_space(self, name: str, transposed: bool) -> NullSpace:
         inputs = InputGram().add(self.state["inputs"][name])
-        whole = sum(self.state["variances"][name]) if self.centred else inputs.energy
+        whole = torch.stack(self.state["variances"][name]).sum(0) if self.centred else inputs.energy
         return null_space_of(inputs, self.energy, whole.to(inputs.energy), transposed)
 
     def after_storing(self, task: CurrentTask) -> None:
         for name, inputs in task.trial().grams(task.names(Role.LAYER), self.samples):
             variances = self.state["variances"].setdefault(name, [])
             if self.centred and variances:
-                usual, own = (sum(variances) / len(variances)).to(inputs.energy), inputs.variance
+                usual, own = torch.stack(variances).mean(0).to(inputs.energy), inputs.variance
                 own = own.maximum(MIN_VARIANCE * inputs.energy)
                 inputs.scale((usual / own).where((usual > 0) & (own > 0), 1))
             variances.append(inputs.variance.float().to(inputs.device))
