@@ -1,8 +1,10 @@
 import warnings
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
+from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 
@@ -17,7 +19,7 @@ class ContinualMetrics(PluginMetric):
     each time `stream` is evaluated between tasks.
 
     Training and test experiences are paired by their position in their streams. FWT needs one evaluation before
-    any training. An undefined figure is not logged.
+    any training. An undefined figure is not logged. Where one test set serves all tasks, only `ACC` and `AIA` are.
 
     :param separate_accuracies: by experience, the accuracy of a separate network, for `FWT_vs_ONE`.
     :param score: `score(outputs, targets)` gives a batch's mean of your own measure, or its value for each sample.
@@ -25,6 +27,7 @@ class ContinualMetrics(PluginMetric):
     """
 
     score: Callable[[Any, Any], Any] | None = None  # A checkpoint of version 0.1 has none.
+    _has_one_test_set = False
 
     def __init__(
         self,
@@ -51,6 +54,10 @@ class ContinualMetrics(PluginMetric):
         return [MetricValue(self, name, value, tasks) for name, value in figures.items() if value is not None]
 
     def _figures(self, tasks: int) -> dict[str, Any]:
+        if self._has_one_test_set and tasks and self.trained[:tasks] != [0]:
+            measured = [row[0] for row in self.rows[1 : tasks + 1] if row]
+            average = fmean(measured) if len(measured) == tasks else None
+            return {"SCORE" if self.score else "ACC": self.rows[tasks].get(0), "AIA": average}
         columns = [*self.trained, *sorted(set().union(*self.rows) - set(self.trained))]
         initial, *matrix = ([row.get(column) for column in columns] for row in self.rows[: tasks + 1])
         known = dict(enumerate(self.separate_accuracies or ()))
@@ -102,7 +109,8 @@ class ContinualMetrics(PluginMetric):
             warnings.warn(f"These targets are no classes, so they have no accuracy. {fix}", stacklevel=2)
         else:
             self.rows[-1][strategy.experience.current_experience] = value
-            self._measured = True
+            self._measured, stream = True, strategy.experience.origin_stream
+            self._has_one_test_set = isinstance(stream, SequenceCLStream) and stream._full_length() == 1
 
     def after_eval(self, strategy: Any) -> list[MetricValue]:
         return self.values(len(self.trained)) if self._measured else []

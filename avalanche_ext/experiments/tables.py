@@ -232,7 +232,10 @@ def for_terminal(records: Sequence[Record]) -> str:
     failures = [f"{r['strategy']}, seed {r['seed']} failed: {r['error']}" for r in records if not is_finished(r)]
     notes = [METRICS_NOTE] + [FWT_NOTE] * any(record["settings"].get("heads") == "per-task" for record in records)
     full = dict.fromkeys(
-        r["strategy"] for r in records if any(share > 0.999 for share in r.get("fullness", {}).values())
+        r["strategy"]
+        for r in records
+        if any(share > 0.999 for share in r.get("fullness", {}).values())
+        and not r.get("arguments", {}).get("top_k")  # STIL's tasks still learn in the open directions.
     )
     notes += [f"A layer has no room left under {', '.join(full)}: see layer_room.png."] if full else []
     return "\n".join([as_text(rows(group_runs(records))), "", *notes, *map(printable, failures)])

@@ -87,13 +87,15 @@ def check_experience(method: Any, strategy: Any, unlabelled: bool, infers_task: 
         )
 
 
-def warn_of_training_again(label: int | str, experience: Any, unlabelled: bool) -> None:
+def warn_of_training_again(method: Any, label: int | str, experience: Any, unlabelled: bool) -> None:
     """A stream without labels is one task by design. But if another stream starts, its data was hardly meant so."""
     if not unlabelled or experience.logging().current_experience == 0:
+        effect = "changes its outputs"
+        if method.works_without_labels:
+            effect = "protects its earlier data, and so learns little from inputs like those, and new classes badly"
         warnings.warn(
-            f"Task {label!r} is finished, and is now trained further, which changes its outputs. A new task needs a "
-            "name or label that is not among finished_tasks(). If you mean this, build the strategy with "
-            "allow_revisit=True.",
+            f"Task {label!r} is finished, and is now trained further, which {effect}. A new task needs a name or "
+            "label that is not among finished_tasks(). If you mean this, build the strategy with allow_revisit=True.",
             stacklevel=2,
         )
 

@@ -58,7 +58,7 @@ class Hooks(SupervisedPlugin):
         if naming is None:
             combinations.check_stream_for(engine.finished, None if infers_task else label, not infers_task)
         if label in engine.finished and not self.allow_revisit:
-            combinations.warn_of_training_again(engine.finished.name(label), strategy.experience, unlabelled)
+            combinations.warn_of_training_again(self, engine.finished.name(label), strategy.experience, unlabelled)
         experience = strategy.experience if infers_task else labels.by_task(strategy.experience)[label]
         others = OtherPlugins(strategy)
         # Under the router, other plugins' old samples count as the new task's, so its head needs their classes too.

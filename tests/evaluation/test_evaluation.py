@@ -2,7 +2,7 @@ from statistics import fmean
 
 import pytest
 import torch
-from avalanche.benchmarks import nc_benchmark
+from avalanche.benchmarks import nc_benchmark, ni_benchmark
 from avalanche.evaluation.metrics import accuracy_metrics, bwt_metrics
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 from avalanche_ext import WSN
 from avalanche_ext.evaluation import ContinualMetrics, WandbLogger, scores
-from tests.helpers import blobs, build, small_model
+from tests.helpers import blobs, build, on_host, small_model
 from tests.helpers.wandb_runs import read_runs
 
 
@@ -31,6 +31,21 @@ def test_acc_and_bwt_agree_with_avalanches_metrics():
     assert results["BWT"] < -0.1
     assert results["BWT"] == pytest.approx(results["StreamBWT/eval_phase/test_stream"])
     assert "FWT" not in results
+
+
+def test_one_test_set_for_all_experiences_gives_its_latest_accuracy():
+    data, seen = TensorDataset(*blobs(0, 240, noise=2)), []
+    streams, evaluator = (
+        ni_benchmark(data, data, 3, seed=0),
+        EvaluationPlugin(ContinualMetrics(), accuracy_metrics(stream=True)),
+    )
+    strategy = on_host(Naive, evaluator=evaluator, train_epochs=1)
+    for experience in streams.train_stream:
+        strategy.train(experience)
+        results = strategy.eval(streams.test_stream)
+        seen.append(results["Top1_Acc_Stream/eval_phase/test_stream/Task000"])
+        assert (results["ACC"], results["AIA"]) == pytest.approx((seen[-1], fmean(seen)))
+    assert len(set(seen)) == 3 and "BWT" not in results
 
 
 def test_other_streams_and_evaluation_inside_a_task_are_left_out_in_any_task_order():
