@@ -35,6 +35,10 @@ class ModelRunner:
         finally:
             self.autocast_dtype = before
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The precision belongs to the call in progress. A resumed run would otherwise keep it for evaluation."""
+        return vars(self) | {"autocast_dtype": None}
+
     def autocast(self) -> AbstractContextManager[Any]:
         if self.autocast_dtype is None:
             return nullcontext()

@@ -67,7 +67,8 @@ def test_a_run_that_is_stopped_within_a_task_resumes_exactly(job, compare, watch
     assert watch.epochs == [(task, epoch) for task in range(2) for epoch in range(3)]
     _, (whole,) = compare(f"--strategies {job} {SMALL}", out="whole")
     torch.testing.assert_close(*watch.weights, rtol=0, atol=0)
-    assert all(resumed[key] == whole[key] for key in ("accuracy_matrix", "initial_accuracy", "training_bytes"))
+    for key in ("accuracy_matrix", "initial_accuracy", "training_bytes"):
+        assert resumed[key] == whole[key]
 
 
 def test_joint_training_resumes_and_keeps_its_wandb_run(compare, watch, tmp_path):
