@@ -84,9 +84,7 @@ class InputGram:
         return self._leading(lambda values: values[:, :count] > 0)[1]
 
     def factor(self) -> Tensor:
-        """At most `width` rows that have this Gram matrix."""
-        if self._gram is None:
-            return torch.cat(self._rows, dim=1).float()
+        """At most `width` rows that have this Gram matrix. R would do too, but these are stored, and R is samples."""
         values, vectors = self._leading(lambda values: values > 0)
         return vectors.mul_(values.sqrt().to(vectors)[:, None]).mT.contiguous()
 

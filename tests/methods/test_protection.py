@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 from avalanche_ext import GPM, OSN, STIL
 from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.inspection import capture
+from avalanche_ext.inspection.nests import tensors_in
 from avalanche_ext.methods.osn import masks
 from avalanche_ext.methods.osn.null_space import OldInputs
 from avalanche_ext.methods.stil import fast_projection, transfer
@@ -95,6 +96,19 @@ def test_osn_protects_a_faint_task_beside_a_strong_one():
     for x in (strong, faint):
         strategy.learn(TensorDataset(x, torch.arange(200) % 2))
     assert min(protected_share(strategy, "0.weight", x) for x in (strong, faint)) > 0.98
+
+
+@pytest.mark.parametrize("samples", [24, 200])
+@pytest.mark.parametrize(("kind", "options"), [(OSN, {}), (GPM, {}), (STIL, {"kept_samples": 0})])
+def test_what_protects_a_task_holds_none_of_its_samples(kind, options, samples):
+    model = nn.Sequential(nn.Linear(60, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 3))
+    parts = [blobs(seed, samples, (60,), noise=2) for seed in range(2)]
+    strategy = trained(kind, stream(*(dataset(x, y, t) for t, (x, y) in enumerate(parts))), model, **options)
+    tensors = list(tensors_in(strategy.method._parts.states()))
+    turned = [each.mT for each in tensors if each.dim() > 1]
+    rows = torch.cat([each.reshape(-1, 60).float() for each in tensors + turned if each.shape[-1:] == (60,)])
+    seen = torch.cat([x for x, _ in parts])
+    assert torch.cosine_similarity(rows[:, None], seen, dim=-1).abs().max() < 0.95
 
 
 def test_the_memory_for_a_layer_s_inputs_is_bounded_by_its_rows_and_by_its_width():
