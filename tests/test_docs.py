@@ -13,7 +13,7 @@ import transformers
 from avalanche.benchmarks.datasets.dataset_utils import AVALANCHE_CONFIG
 
 from avalanche_ext.experiments import catalog, cli
-from avalanche_ext.experiments.planning import plan_runs
+from avalanche_ext.experiments.planning import plan_runs, row_name
 from avalanche_ext.experiments.settings import Job, Run, Training
 from avalanche_ext.inspection import layers
 from benchmarks import write_docs
@@ -132,17 +132,22 @@ def test_a_result_s_command_still_gives_its_settings(path, tmp_path, monkeypatch
     job = cli.read_job(cli._parser().parse_args(shlex.split(command)[1:]))
     best = json.loads(path.with_name("tuning.json").read_text())["best"] if job.tune else {}
     tasks = len(content["runs"][0]["accuracy_matrix"][0])
-    planned = {(run.label, run.seed): in_effect(run, tasks) for run in plan_runs(job, best)}
-    for run in content["runs"]:
-        if write_docs.predates_centring(run) and run["settings"]["protocol"] == "quick":
-            return  # The manual says that these had other defaults.
-    ran = {}
-    for run in write_docs.runs_of(path.parent.name):
-        settings = in_effect(Run(**run["settings"]), tasks)
+    recorded, ran = write_docs.runs_of(path.parent.name), []
+    outdated = {run["settings"]["strategy"] for run in recorded if write_docs.predates_centring(run)}
+
+    def comparable(run):
+        settings = in_effect(run, tasks) | {"strategy": run.strategy, "seed": run.seed}
+        if run.strategy in outdated and run.protocol == "quick":  # The manual says that these had other defaults.
+            return {key: value for key, value in settings.items() if key not in ("energy", "rho", "mixup_weight")}
+        return settings | {"row": row_name(run.label, run.options)}
+
+    planned = list(map(comparable, plan_runs(job, best)))
+    for run in recorded:
+        settings = comparable(Run(**run["settings"]))
         if run["settings"]["protocol"] != "quick":  # Before these two could be set, every run had them so.
             settings |= {"centred": False} if write_docs.predates_centring(run) else {}
             settings |= {"infer_task": False} if settings.get("infer_task", False) is None else {}
-        ran[run["strategy"], run["seed"]] = settings
+        ran.append(settings)
     assert planned == ran, "Add to write_docs.REPEAT_WITH."
 
 
