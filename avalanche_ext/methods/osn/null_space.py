@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from avalanche_ext.core.devices import precise
 from avalanche_ext.core.null_space import NullSpace
 from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.engine.part import Part
@@ -37,15 +38,15 @@ class OldInputs(Part):
 
     def null_space(self, name: str, transposed: bool) -> NullSpace:
         inputs = InputGram().add(self.state["inputs"][name])
-        whole = torch.stack(self.state["variances"][name]).sum(0) if self.centred else inputs.energy
-        return null_space_of(inputs, self.energy, whole.to(inputs.energy), transposed)
+        whole = precise(torch.stack(self.state["variances"][name]).sum(0)) if self.centred else inputs.energy
+        return null_space_of(inputs, self.energy, whole, transposed)
 
     def after_storing(self, task: CurrentTask) -> None:
         for name, inputs in task.trial().grams(task.names(Role.LAYER), self.samples):
             variances = self.state["variances"].setdefault(name, [])
             if self.centred and variances:
-                usual, own = torch.stack(variances).mean(0).to(inputs.energy), inputs.variance
-                own = own.maximum(MIN_VARIANCE * inputs.energy)
+                usual = precise(torch.stack(variances).mean(0))
+                own = inputs.variance.maximum(MIN_VARIANCE * inputs.energy)
                 inputs.scale((usual / own).where((usual > 0) & (own > 0), 1))
             variances.append(inputs.variance.float().to(inputs.device))
             if name in self:

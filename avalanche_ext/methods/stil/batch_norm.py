@@ -37,8 +37,7 @@ class FrozenNorms(Part):
 
     def release(self) -> None:
         self._frozen: Values = {}
-        while self._held:
-            self._held.pop().release()
+        self._let_norms_train()
 
     def begin(self, task: CurrentTask) -> None:
         names = task.names(Role.NORM) if task.earlier else []
@@ -57,12 +56,15 @@ class FrozenNorms(Part):
 
     def finish(self, task: CurrentTask) -> None:
         task.tensors.assign(self._frozen)
-        while self._held:
-            self._held.pop().release()
+        self._let_norms_train()
 
     def encode(self, task: CurrentTask) -> None:
         for name in task.names(Role.NORM):
             task.keep_shared(name, task.tensors[name])
+
+    def _let_norms_train(self) -> None:
+        while self._held:
+            self._held.pop().release()
 
 
 class _HeldInEvaluation(TrainingOnly):
@@ -114,8 +116,9 @@ class RefreshStatistics(Part):
         self.state.get("probes", {}).pop(task, None)
 
     def _inputs(self, task: int) -> Nest:
-        has_samples = self.detector is not None and task in self.detector.state["samples"]
-        return self.detector.kept(task) if self.detector and has_samples else self.state.get("probes", {}).get(task)
+        if self.detector is not None and task in self.detector.state["samples"]:
+            return self.detector.kept(task)
+        return self.state.get("probes", {}).get(task)
 
     def _measure(self, task: CurrentTask, old: int) -> Values:
         if (x := self._inputs(old)) is None or row_count(x) < 2:

@@ -122,7 +122,7 @@ class SimilarTasks(Findings):
             return
         layers, hidden = task.layers(), task.layers(with_head=False)
         self.similar = {layer: [] for layer in hidden}
-        ranked = dict.fromkeys(hidden, [other for other in reversed(task.earlier) if other != task.key])
+        ranked = dict.fromkeys(hidden, list(reversed(task.earlier)))
         if self.samples:
             count = max(task.data.affordable(self.samples, budget=MAX_KEPT_BYTES), min(self.samples, ENOUGH_SAMPLES))
             self.state["samples"][task.key] = palette.pack(task.data.sample(count)[0])
