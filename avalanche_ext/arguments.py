@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Annotated, Any, NamedTuple
 
 from avalanche_ext.errors import require
@@ -55,12 +55,9 @@ def checked(name: str, value: Any, rule: Rule) -> Any:
     return rule.cast(value)
 
 
-@dataclass(kw_only=True, eq=False)
-class Checked:
-    """A dataclass that checks every field whose type carries a rule."""
-
-    def __post_init__(self) -> None:
-        for declared in fields(self):
-            for rule in getattr(declared.type, "__metadata__", ()):
-                if isinstance(rule, Rule):
-                    setattr(self, declared.name, checked(declared.name, getattr(self, declared.name), rule))
+def check_fields(instance: Any) -> None:
+    """Checks every field of a dataclass whose type carries a rule."""
+    for declared in fields(instance):
+        for rule in getattr(declared.type, "__metadata__", ()):
+            if isinstance(rule, Rule):
+                setattr(instance, declared.name, checked(declared.name, getattr(instance, declared.name), rule))

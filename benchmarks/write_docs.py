@@ -147,7 +147,10 @@ def argument_table() -> str:
     takers: dict[tuple[str, str, str], list[str]] = {}
     for method in methods:
         strategy = getattr(avalanche_ext, method)
-        declared = {**inspect.signature(strategy.__base__).parameters, **inspect.signature(strategy).parameters}
+        declared = {
+            **inspect.signature(avalanche_ext.ContinualStrategy).parameters,
+            **inspect.signature(strategy).parameters,
+        }
         for name, meaning in re.findall(r":param (\w+): (.*(?:\n +.*)*)", strategy.__doc__):
             takers.setdefault((name, repr(declared[name].default), " ".join(meaning.split())), []).append(method)
     rows = [

@@ -12,7 +12,7 @@ import pytest
 import transformers
 from avalanche.benchmarks.datasets.dataset_utils import AVALANCHE_CONFIG
 
-from avalanche_ext.experiments import catalog, cli
+from avalanche_ext.experiments import cli
 from avalanche_ext.experiments.planning import plan_runs, row_name
 from avalanche_ext.experiments.settings import Job, Run, Training
 from avalanche_ext.inspection import layers
@@ -93,7 +93,7 @@ def test_commands_are_accepted(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block in blocks(page, "yaml"):
         (tmp_path / "job.yaml").write_text(block)
-    text = page.read_text(encoding="utf-8").replace("\\\n", " ")
+    text = page.read_text(encoding="utf-8").replace("\\\n", " ").replace("my_file.BiasesOnly", "avalanche_ext.ONE")
     for command in re.findall(r"avalanche-ext ((?:compare|report) [^`\n]+)", text):
         arguments = cli._parser().parse_args(shlex.split(command, comments=True))
         if arguments.command == "compare":
@@ -113,7 +113,7 @@ def test_the_quick_protocol_holds_the_tuned_settings(path):
 
 
 def in_effect(run, tasks):
-    defaults = catalog.default_options(run.strategy)
+    defaults = run.method.defaults
     stream = {"released": False} | run.benchmark_args
     unused = set() if run.optimizer == "sgd" else {"momentum"}
     settings = run.model_dump(include=set(Training.model_fields) - unused) | defaults | run.options | stream
@@ -139,7 +139,7 @@ def test_a_result_s_command_still_gives_its_settings(path, tmp_path, monkeypatch
         settings = in_effect(run, tasks) | {"strategy": run.strategy, "seed": run.seed}
         if run.strategy in outdated and run.protocol == "quick":  # The manual says that these had other defaults.
             return {key: value for key, value in settings.items() if key not in ("energy", "rho", "mixup_weight")}
-        return settings | {"row": row_name(run.label, run.options)}
+        return settings | {"row": row_name(run.label, run.options, run.method.essential)}
 
     planned = list(map(comparable, plan_runs(job, best)))
     for run in recorded:

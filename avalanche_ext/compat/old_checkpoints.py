@@ -4,6 +4,9 @@ They are pickles of objects whose classes no longer exist. `RemovedModules` give
 each, and the functions below turn the stand-ins' attributes into what a strategy pickles today.
 """
 
+import dis
+import sys
+import traceback
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -41,11 +44,12 @@ _ARGUMENTS_OF_0_1 = {
 
 
 class RemovedModules:
-    """An import finder. It is asked last, and answers only for this package's removed modules."""
+    """An import finder. It is asked last, and answers only an unpickler, and for this package's removed modules."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         root, package, module = [*name.split("."), ".", "."][:3]
         is_removed = root == "avalanche_ext" and module in _REMOVED.get(package, "").split()
+        is_removed = is_removed and not _is_imported_by_a_program()
         return ModuleSpec(name, self, is_package=module == ".") if is_removed else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None: ...
@@ -54,8 +58,16 @@ class RemovedModules:
         vars(module)["__getattr__"] = _successor
 
 
+def _is_imported_by_a_program() -> bool:
+    """An unpickler uses neither the import statement nor importlib's functions."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    caller = next(frame for frame in frames if "importlib._bootstrap" not in frame.f_code.co_filename)
+    is_statement = dis.opname[caller.f_code.co_code[caller.f_lasti]] in ("IMPORT_NAME", "IMPORT_FROM")
+    return is_statement or caller.f_globals.get("__name__", "").startswith("importlib")
+
+
 def _successor(name: str) -> Any:
-    if name.startswith("__"):
+    if name.startswith("__") or _is_imported_by_a_program():
         raise AttributeError(name)
     if name == "permute_pixels":  # A stream's samples may be in a replay buffer.
         return import_module("avalanche_ext.datasets.batches").permute_pixels
@@ -100,8 +112,6 @@ def strategy_from_0_1(strategy: Any, state: dict[str, Any]) -> dict[str, Any]:
         for pair in _ARGUMENTS_OF_0_1.get(type(plugin).__name__, "").split():
             given[pair.partition("=")[0]] = vars(plugin)[pair.rpartition("=")[2]]
     known = strategy.plugin_type.__dataclass_fields__
-    if "backward_transfer" in known:  # It has no effect on today's STILPlus, which would say so.
-        del given["similarity_threshold"]
     tree = {"strategy": None, "seed": None, "schedule": [{}], "unused_head": {}, "memory": memory}
     tree |= {name: state.pop(name) for name in ("history", "plan")}
     tree["plugins"] = [plugin.state for plugin in old_plugins if plugin.state]

@@ -1,4 +1,4 @@
-"""Wrap methods of one strategy object. Avalanche gives plugins no say in a forward pass, and no word of an error.
+"""Tell a user's methods from Avalanche's and ours, and wrap a user's `forward`, which no base class can do.
 
 Checkpoints name `_Override`, so it must keep its name and its place.
 """

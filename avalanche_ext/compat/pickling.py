@@ -3,7 +3,6 @@
 Checkpoints name the two `_blank…` functions of this file, so those must keep their names and their place.
 """
 
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -29,17 +28,15 @@ def _blank_public(class_name: str) -> object:
     return object.__new__(public_class(class_name))  # type: ignore[arg-type]
 
 
-def pickle_by_name(optimizer: Any) -> None:
+def let_dill_find_optimizers() -> None:
     """torch.optim deletes its submodules' names. So dill cannot find an optimizer's class, tries to pickle its code,
-    and fails on a sentinel there. An optimizer that names its class avoids that.
+    and fails on a sentinel there. This gives the names back.
     """
-    if getattr(import_module("torch.optim"), type(optimizer).__name__, None) is type(optimizer):
-        vars(optimizer)["__reduce_ex__"] = partial(_reduce, optimizer)
-
-
-def _reduce(optimizer: Any, _protocol: int) -> tuple[Any, ...]:
-    return _blank, (type(optimizer).__name__,), optimizer.__getstate__()
+    names = vars(import_module("torch.optim"))
+    for module in [kind.__module__ for kind in names.values() if isinstance(kind, type)]:
+        names.setdefault(module.rpartition(".")[2], import_module(module))
 
 
 def _blank(class_name: str) -> object:
+    """An optimizer, in checkpoints of version 0.3 and earlier."""
     return object.__new__(getattr(import_module("torch.optim"), class_name))

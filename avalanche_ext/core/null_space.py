@@ -25,8 +25,6 @@ class NullSpace:
         vectors = _complement(precise(basis)).to(basis.dtype).to(basis.device) if self._is_complement else basis
         self._lead = () if self.groups == 1 else (self.groups,)
         self.vectors, self._dtype = vectors.shape[-1], vectors.dtype
-        is_small = self.groups == 1 and not transposed and vectors.numel() < MIN_PACKED
-        self._small = (vectors[0].contiguous(), vectors[0].T.contiguous()) if is_small else None
         self._into, self._back = _multiplier(vectors), _multiplier(vectors.mT)
 
     def project(self, matrix: Tensor) -> Tensor:
@@ -39,14 +37,6 @@ class NullSpace:
     def oriented(self, weight: Tensor) -> Tensor:
         """Turns a weight so that it has a row per output, or turns it back."""
         return weight.T if self.transposed else weight
-
-    def project_in_place(self, matrix: Tensor) -> None:
-        if self._small is None or matrix.dim() != 2 or matrix.dtype != self._dtype:
-            matrix.copy_(self.project(matrix))
-        elif self._is_complement:
-            torch.mm(matrix @ self._small[0], self._small[1], out=matrix)
-        else:
-            matrix.addmm_(matrix @ self._small[0], self._small[1], alpha=-1)
 
 
 def _complement(basis: Tensor) -> Tensor:

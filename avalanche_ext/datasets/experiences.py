@@ -15,10 +15,8 @@ from torch import Tensor
 from avalanche_ext.datasets.batches import attribute_values, read
 from avalanche_ext.datasets.collating import collate
 from avalanche_ext.errors import InputError
-from avalanche_ext.inspection.nests import tensors_in
+from avalanche_ext.inspection.classes import MAX_CLASS_ID
 from avalanche_ext.inspection.targets import is_id_column
-
-MAX_CLASS_ID = 2**20
 
 
 def as_list(experiences: Any) -> list[Any]:
@@ -105,18 +103,6 @@ def of_task(dataset: AvalancheDataset, task: int) -> AvalancheDataset:
         return dataset
     own = attribute_values(dataset.targets_task_labels) == task
     return dataset if own.all() else dataset.subset(own.nonzero().flatten().tolist())
-
-
-def have_same_samples(a: AvalancheDataset, b: AvalancheDataset) -> bool:
-    """Judged by their lengths and by a few samples."""
-
-    def some(dataset: AvalancheDataset) -> list[Tensor]:
-        return list(tensors_in([dataset[at] for at in torch.linspace(0, len(dataset) - 1, 8).long().tolist()]))
-
-    if len(a) != len(b):
-        return False
-    first, second = some(a.eval()), some(b.eval())
-    return len(first) == len(second) > 0 and all(map(torch.equal, first, second))
 
 
 def part_of(experience: Any, chosen: Tensor, label: int) -> DatasetExperience:

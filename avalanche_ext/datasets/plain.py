@@ -1,6 +1,7 @@
 """A user's plain dataset as one task, with its labels turned into the columns of the task's logits."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,8 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from avalanche_ext.datasets.collating import TASK_KEY
-from avalanche_ext.datasets.experiences import MAX_CLASS_ID
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.nests import row_count
-from avalanche_ext.serving.finished import Label
 
 
 def require_indexable(data: Any) -> None:
@@ -64,51 +63,33 @@ class Copying:
         return dict(sample) if hasattr(sample, "keys") else list(sample) if isinstance(sample, list) else sample
 
 
-def labels_of(data: Any) -> list[Label] | None:
-    """Each sample's label, or None if the targets are not one class per sample."""
+def labels_of(data: Any) -> list[Any] | None:
+    """Each sample's target, if all are text or all are numbers. None if a target is more than one value."""
     require_indexable(data)
     if isinstance(data, Mapping) or hasattr(data, "iloc") or not len(data) or isinstance(data[0], Tensor | str):
         raise InputError(
             "A task needs a dataset or a list with at least one sample. A sample is (x, y), or a dict with 'labels' "
             "among its keys."
         )
-    if _label(data[0]) is None:
+    if not isinstance(_target(data[0]), int | float | str | None):
         return None
-    labels = [_label(data[index]) for index in range(len(data))]
-    if odd := [at for at, label in enumerate(labels) if type(label) is not type(labels[0]) or label == ""]:
+    labels = [_target(data[index]) for index in range(len(data))]
+    kinds = list(map(_kind, labels))
+    usual = next(filter(None, kinds), None)
+    if odd := [at for at, kind in enumerate(kinds) if kind is None or kind is not usual]:
+        others = f", and sample {kinds.index(usual)} has {labels[kinds.index(usual)]!r}" if usual else ""
         raise InputError(
-            f"Sample {odd[0]} has the label {_target(data[odd[0]])!r}, and the first has {labels[0]!r}. Give every "
-            "sample a label, all as text or all as whole numbers."
+            f"Sample {odd[0]} has the label {labels[odd[0]]!r}{others}. Give every sample a label, all as text or all "
+            "as numbers."
         )
-    return labels  # type: ignore[return-value]
-
-
-def extended(known: Sequence[Label], labels: list[Label], ignored: int, as_they_are: bool) -> list[Label]:
-    """The `known` classes, and then the new ones among `labels` in sorted order.
-
-    With `as_they_are`, a whole number must stay the number of its column, since the user's own loop reads it so.
-    """
-    present = set(labels) - {ignored}
-    if as_they_are and present and isinstance(labels[0], int):
-        low, high = int(min(present)), int(max(present))
-        if low < 0 or high > MAX_CLASS_ID or list(known) != list(range(len(known))):
-            raise InputError(
-                f"In your own loop, whole-number labels are the logits' columns, and {low} to {high} cannot be. Give "
-                "the labels as text, and train on the dataset that `learning` returns."
-            )
-        present = set(range(high + 1))
-    classes = [*known, *sorted(present - set(known))]
-    if len(classes) < 2:
-        raise InputError(f"A task needs at least two classes, and this one has {classes}. Add samples of another.")
-    return classes
+    return labels
 
 
 class Numbered(Dataset):
     """`data`, with the numbers of the logits' columns in place of its labels."""
 
-    def __init__(self, data: Any, labels: list[Label], classes: list[Label]) -> None:
-        columns = {label: column for column, label in enumerate(classes)}
-        self._data, self.targets = data, [columns.get(label, label) for label in labels]
+    def __init__(self, data: Any, targets: list[Any]) -> None:
+        self._data, self.targets = data, targets
 
     def __len__(self) -> int:
         return len(self._data)
@@ -125,10 +106,13 @@ def _key(sample: Any) -> str:
 
 
 def _target(sample: Any) -> Any:
-    return sample.get(_key(sample)) if hasattr(sample, "keys") else sample[1] if len(sample) > 1 else None
-
-
-def _label(sample: Any) -> Label | None:
-    target = _target(sample)
+    """As plain Python if it is one value. A sample that has no place for a target gives an empty tuple."""
+    target: Any = sample.get(_key(sample), ()) if hasattr(sample, "keys") else sample[1] if len(sample) > 1 else ()
     target = target.item() if getattr(target, "ndim", None) == 0 else target
-    return target if isinstance(target, int | str) else None
+    return None if type(target).__name__ == "NAType" else target  # pandas' missing value
+
+
+def _kind(label: object) -> type | None:
+    if isinstance(label, str):
+        return str if label.strip() else None
+    return float if isinstance(label, int | float) and math.isfinite(label) else None

@@ -21,14 +21,15 @@ from avalanche_ext.inspection.attributes import (
     without_unread_tensors,
 )
 from avalanche_ext.inspection.checks import check_copyable, check_model
-from avalanche_ext.inspection.heads import Heads
+from avalanche_ext.inspection.classes import TargetForm
+from avalanche_ext.inspection.heads import Heads, class_names
 from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, row_count, take_rows, tensors_in
 from avalanche_ext.inspection.roles import Plan, make_plan
 from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving.fingerprints import form_of
 from avalanche_ext.serving.finished import FinishedTasks, Outline
 
-DEAD_CHECK_SAMPLES = 16
+DEAD_CHECK_SAMPLES, FORM_SAMPLES = 16, 64
 
 
 def example_batch(heads: Heads, passes: Passes, data: TaskData, has_own_classes: bool) -> Batch:
@@ -76,6 +77,14 @@ def _advice_on_inputs(x: Nest, model: nn.Module) -> str | None:
     return None
 
 
+def form_of_targets(passes: Passes, data: TaskData) -> TargetForm:
+    if passes.targets.are_classes(y := passes.example[1]):
+        return TargetForm.IDS
+    with private_randomness(data.device):  # Two rows of several labels each may be one-hot by chance.
+        is_soft = passes.targets.are_soft(y) and passes.targets.are_soft(data.sample(FORM_SAMPLES)[1])
+    return TargetForm.SOFT if is_soft else TargetForm.OTHER
+
+
 def check_classes(task: CurrentTask) -> None:
     """Refuses a class that the head lacks, if the dataset lists its classes. On a GPU it would end the process."""
     targets, dataset = task.passes.targets, task.data.dataset
@@ -92,7 +101,7 @@ def examine_model(heads: Heads, passes: Passes, data: TaskData, trained: Collect
     logits, live, copy = _example_logits(passes, data), heads.tensors(passes.task), heads.copy(passes.task, {})
     check_model(live, lambda: heads.copy(passes.task, {}), logits)
     plan = make_plan(copy, lambda: logits(copy.model.eval()), list(filter(heads.in_head, live)), trained)
-    return plan | {"initial": live.snapshot()}
+    return plan | {"initial": live.snapshot(), "classes": class_names(heads.model)}
 
 
 def outline_of(task: CurrentTask, heads: Heads, as_built: Attributes) -> Outline:
@@ -101,7 +110,7 @@ def outline_of(task: CurrentTask, heads: Heads, as_built: Attributes) -> Outline
     outside_heads = {name: found for name, found in plain_attributes(model).items() if not heads.in_head(f"{name}.")}
     changed = changed_attributes(as_built, outside_heads)
     read = without_unread_tensors(changed, lambda: heads.copy(task.label, {}), _example_logits(task.passes, task.data))
-    return Outline(model, form_of(task.passes.example[0]), read)
+    return Outline(model, form_of(task.passes.example[0]), read, classes=task.classes)
 
 
 def check_earlier_tasks(before: FinishedTasks, after: FinishedTasks, task: int, others_moved: bool) -> None:

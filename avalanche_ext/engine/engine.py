@@ -1,12 +1,10 @@
 """Takes one task after another from data to stored bytes, and undoes one that fails."""
 
 import math
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +12,7 @@ from torch import Tensor
 from avalanche_ext.core.batched import as_numbers
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.engine import checks, head_size
+from avalanche_ext.engine.attempt import Attempt, Naming, Stage  # Checkpoints of version 0.3 look for Naming here.
 from avalanche_ext.engine.draft import Draft
 from avalanche_ext.engine.host import Batch, Host
 from avalanche_ext.engine.optimizers import ParameterGroups
@@ -25,34 +24,18 @@ from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Passes
 from avalanche_ext.errors import InputError, UnsafeModelError, is_machine_failure
 from avalanche_ext.inspection.attributes import plain_attributes
+from avalanche_ext.inspection.classes import Classes
+from avalanche_ext.inspection.heads import class_names
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Plan, Role
-from avalanche_ext.inspection.tensors import owner
-from avalanche_ext.serving.finished import FinishedTasks, Label, Visit
+from avalanche_ext.serving.finished import FinishedTasks, Visit
 from avalanche_ext.store.tasks import Store
-
-
-class Naming(NamedTuple):
-    """What the user calls a task, and its classes."""
-
-    name: str | None = None
-    classes: list[Label] | None = None
-
-
-class _Opened(NamedTuple):
-    naming: Naming
-    visit: Visit
-    unlabelled: bool
-    infers_task: bool
-    data: TaskData
-    progress: Progress
-    backup: ModelBackup
 
 
 class Engine:
     """For each task, a host calls `open`, `choose_data` and `begin`. In each step it calls `forward`,
-    `before_backward` and, with the other phases of `Part`, `run`. It ends with `end_training` and `store`, or at any
-    moment with `undo`.
+    `before_backward` and, with the other phases of `Part`, `run`. It ends with `end_training` and `commit`, or at any
+    moment with `close`. attempt.py has the stages that these calls lead through.
 
     `finished` is replaced whole when a task is stored, so another thread may read it at any time.
     """
@@ -67,20 +50,15 @@ class Engine:
         self.plan: Plan | None = None
         self.task: CurrentTask | None = None
         self.as_built = plain_attributes(self.heads.tensors(0))
-        self._opened: _Opened | None = None
-        self._last_opened: _Opened | None = None  # of the task just stored, until the host says that all went well
+        self.attempt: Attempt | None = None  # the latest, which may have ended
+        self._before: Progress | None = None  # while a task is open
+        self._data: TaskData | None = None
         self._has_warned_of_no_check = False
-        self._trained_by: int | None = None  # the thread whose task is trained, but not yet stored
         self._norms: list[float] = []  # of the weights as we last left them, to notice another plugin's change
 
     @property
-    def open_label(self) -> int | None:
-        """The label of the task in progress, if there is one."""
-        return None if self._opened is None else self._opened.visit["task"]
-
-    @property
-    def open_naming(self) -> Naming:
-        return Naming() if self._opened is None else self._opened.naming
+    def open_attempt(self) -> Attempt | None:
+        return None if self.attempt is None or self.attempt.has_ended else self.attempt
 
     @property
     def infers_task(self) -> bool:
@@ -89,45 +67,48 @@ class Engine:
             return self.infer_task
         if self.finished.store.tasks:
             return self.finished.router is not None
-        return self._opened is not None and self._opened.infers_task
+        return self.open_attempt is not None and self.open_attempt.is_routed
 
-    def open(self, label: int, classes: list[int], unlabelled: bool, infers_task: bool, naming: Naming | None) -> None:
-        """Notes all that `undo` needs. The host calls it before the model's head grows for `classes`."""
+    @property
+    def own_classes(self) -> Classes:
+        """Those that the model's config named before the first task."""
+        return Classes(tuple(class_names(self.heads.model) if self.plan is None else self.plan.get("classes", ())))
+
+    def open(self, attempt: Attempt) -> None:
+        """Notes all that an undo needs. The host calls it before the model's head grows."""
         if self.finished.history and self.plan is None:
             raise InputError("This state was saved with inference_only=True, so it cannot train on. Load a whole one.")
         for latest in self.finished.store.labels[-1:]:
             self.finished.verify(latest)
-        progress, data = self.progress(), TaskData(self.host, self.runner.device, None if infers_task else label)
-        backup = ModelBackup(self.heads, progress, label)
-        known = self.finished.outlines.get(label)
-        naming = naming or (Naming(known.name, known.classes) if known else Naming())
-        visit = Visit(task=label, classes=classes)
-        self._opened = _Opened(naming, visit, unlabelled, infers_task, data, progress, backup)
+        before = self.progress()
+        attempt.undo_steps += [partial(self.restore, before), ModelBackup(self.heads, before, attempt.label).restore]
+        self._data = TaskData(self.host, self.runner.device, None if attempt.is_routed else attempt.label)
+        self._before, self.attempt = before, attempt
 
     def choose_data(self) -> None:
-        assert self._opened is not None
-        self.parts.run(Part.choose_data, self._opened.data)
+        self.parts.run(Part.choose_data, self._data)
 
     def begin(self, pretrained: bool | None) -> None:
         """Examines the model if this is the first task, and lets the parts choose where the task starts."""
-        assert self._opened is not None
-        label, data = self._opened.visit["task"], self._opened.data
-        classes = self._opened.naming.classes
-        if classes is None:
+        attempt, data = self.attempt, self._data
+        assert attempt is not None and data is not None
+        label, classes = attempt.label, attempt.naming.classes
+        if not classes.labels:
             self.restore_head_size(label)
         trained = self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
         passes = Passes(self.host, self.runner, label, example=[])
-        passes = replace(passes, example=checks.example_batch(self.heads, passes, data, classes is not None))
+        passes = replace(passes, example=checks.example_batch(self.heads, passes, data, bool(classes.labels)))
         if self.plan is None:
             self.plan = checks.examine_model(self.heads, passes, data, trained)
             self.plan["pretrained"] = self.plan["pretrained"] if pretrained is None else pretrained
-        if classes is not None:
-            self._fit_head(passes, data, classes)
+        if has_new_head := bool(classes.labels) and self._fit_head(passes, data, classes):
             self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
+        elif classes.are_numbered and head_size.has_one_output(self.heads, self.plan):
+            classes = Classes()  # The layer scores each choice in turn, and their number may vary.
+        attempt.naming = Naming(attempt.naming.name, replace(classes, form=checks.form_of_targets(passes, data)))
         draft = Draft(self.finished, label, self.plan["initial"])
-        task = self.task = CurrentTask(self.host, self.heads, self.plan, passes, data, draft, self._opened.unlabelled)
-        task.is_routed = self.infers_task
-        self._load_start(task)
+        task = self.task = CurrentTask(self.host, self.heads, self.plan, passes, data, draft, attempt)
+        self._load_start(task, has_new_head)
         checks.check_classes(task)
         self.run(Part.choose_start)
         self.run(Part.begin)
@@ -151,27 +132,45 @@ class Engine:
         return [term for shape in self.parts.acting_in(Part.shape_loss) if (term := shape(self.task)) is not None]
 
     def end_training(self, may_be_loaded: bool = False) -> None:
-        """Puts the weights in their final form. Until `store`, others may still change them."""
-        assert self.task is not None
+        """Puts the weights in their final form. Until `commit`, others may still change them."""
+        assert self.task is not None and self.attempt is not None
         if self.task.step == 0 and not may_be_loaded:
             fix = "Check train_epochs, and that the data fills one batch."
             warnings.warn(f"Task {self.task.key} was not trained for a single step. {fix}", stacklevel=2)
         with torch.no_grad():
             self.run(Part.finish)
-        self._trained_by, self._norms = threading.get_ident(), self.weight_norms()
+        self._norms = self.weight_norms()
+        self.attempt.move_to(Stage.TRAINED)
 
-    def store(self) -> None:
-        """Stores the task that this thread has trained, if there is one. Whoever reads the finished tasks calls it."""
-        if self._trained_by == threading.get_ident():
-            self._trained_by = None
+    def commit(self) -> None:
+        """Stores the task that this thread has trained, if there is one. If that fails, the task is undone."""
+        if self.attempt is not None and self.attempt.awaits_commit:
             try:
-                self._store()
-            except BaseException:
-                self.undo()
-                raise
+                self.attempt.move_to(Stage.ENDING)
+                self._store(self.attempt)
+            finally:
+                self.close()
+
+    def close(self) -> None:
+        """Frees what the task needed, and undoes it unless it has been committed. It can be repeated."""
+        if self._before is None or self.attempt is None:
+            return
+        self.parts.run(Part.release)
+        self.task = None
+        self._free_training_memory()
+        if self.attempt.has_ended:
+            self._norms = self.weight_norms() if self.attempt.stage == Stage.COMMITTED else []
+        else:
+            self.attempt.undo()
+        self.finished.store.drop_unused_values()
+        self._before = self._data = None
+
+    def clear(self) -> None:
+        self.close()
+        self.attempt = None
 
     def warn_of_late_change(self) -> None:
-        if self._opened is None and self._norms and self._norms != (norms := self.weight_norms()):
+        if self.open_attempt is None and self._norms and self._norms != (norms := self.weight_norms()):
             self._norms = norms
             warnings.warn(
                 "The weights were changed after the task had been stored, so the task lacks that change. Put the "
@@ -179,29 +178,10 @@ class Engine:
                 stacklevel=2,
             )
 
-    def undo(self) -> None:
-        if (opened := self._opened) is not None:
-            self._close()
-            self.restore(opened.progress)
-            opened.backup.restore()
-
-    def confirm(self) -> None:
-        """The task that was last stored is final."""
-        self._last_opened = None
-
-    @property
-    def can_take_back(self) -> bool:
-        return self._last_opened is not None
-
-    def take_back(self) -> None:
-        """Undoes the task that was last stored, so that it can be trained again in the same place."""
-        self._opened = self._last_opened
-        self.undo()
-
     def progress(self) -> Progress:
         """All that has been learnt, as of the last finished task."""
-        if self._opened is not None:
-            return self._opened.progress
+        if self.open_attempt is not None and self._before is not None:
+            return self._before
         head = unused_head(self.heads, self.finished)
         return Progress(self.finished, self.plan, self.parts.states(), self.host.schedule(), self.host.seed, head)
 
@@ -210,7 +190,6 @@ class Engine:
         self.parts.restore(progress.parts)
         self.host.restore_schedule(progress.schedule)
         self.host.seed, self.finished, self.plan, self._norms = progress.seed, progress.finished, progress.plan, []
-        self._last_opened = None
 
     def forget(self, label: int) -> None:
         """Removes a finished task or, if anything fails, leaves all as it was."""
@@ -235,29 +214,28 @@ class Engine:
     def restore_head_size(self, label: int | None = None) -> None:
         """If any task has resized the head, it gets the size that task `label` has, or else the size as built."""
         outlines, weight = self.finished.outlines, head_size.head_weight(self.heads, self.plan)
-        if self.plan is not None and weight and any(outline.classes for outline in outlines.values()):
+        if self.plan is not None and weight and any(outline.classes.labels for outline in outlines.values()):
             stored = self.finished.store.tasks[label].get(weight) if label is not None and label in outlines else None
             rows = stored.form(self.finished.store)[0][0] if stored else len(self.plan["initial"][weight])
-            self._resize_head(label or 0, weight, range(rows))
+            own = self.own_classes.labels
+            self._resize_head(label or 0, weight, own if len(own) == rows else range(rows))
 
-    def _fit_head(self, passes: Passes, data: TaskData, classes: list[Label]) -> None:
-        if weight := head_size.head_weight(self.heads, self.plan):
-            with private_randomness(self.runner.device):
-                is_resizable = head_size.decides_the_logits(self.heads, weight, passes, data)
-            spare = len(self.heads.tensors(0)[weight]) - len(classes) if self.head_may_only_grow else 0
-            if is_resizable:
-                self._resize_head(passes.task, weight, [*classes, *(f"unused {at}" for at in range(spare))])
+    def _fit_head(self, passes: Passes, data: TaskData, classes: Classes) -> bool:
+        """Gives the model an untrained head for these classes, and returns whether it could."""
+        with private_randomness(self.runner.device):
+            weight = head_size.head_weight(self.heads, self.plan)
+            if weight is None or not head_size.decides_the_logits(self.heads, weight, passes, data):
+                return False
+        spare = len(self.heads.tensors(0)[weight]) - len(classes.labels) if self.head_may_only_grow else 0
+        self._resize_head(passes.task, weight, [*classes.titles, *(f"unused {at}" for at in range(spare))])
+        return True
 
-    def _resize_head(self, label: int, weight: str, classes: Sequence[object]) -> None:
-        assert self.plan is not None
+    def _resize_head(self, label: int, weight: str, names: Sequence[object]) -> None:
         with private_randomness(self.runner.device, self.host.seed, "head", label):
-            head_size.resize(self.heads.tensors(0), weight, classes)
-        self.heads.tensors(0).assign(
-            {n: value for n, value in self.plan["initial"].items() if owner(n) == owner(weight)}
-        )
+            head_size.resize(self.heads.tensors(0), weight, names)
 
-    def _load_start(self, task: CurrentTask) -> None:
-        """A returning task goes on from its own tensors. A new one gets the shared weights and an untrained head."""
+    def _load_start(self, task: CurrentTask, has_new_head: bool) -> None:
+        """A returning task goes on from its own tensors. A new one gets the shared weights and the initial head."""
         shared, tensors = task.store.shared, task.tensors
         if resized := [name for name in shared if name not in tensors or tensors[name].shape != shared[name].shape]:
             raise UnsafeModelError(
@@ -280,13 +258,13 @@ class Engine:
                     f"that layer again, in the shape {tuple(stored[smaller[0]])}, before training the task further."
                 )
             task.inherit(task.label, [name for name in tensors if task.role(name) != Role.CLASSES])
-        elif task.earlier:
+        elif task.earlier or task.classes.labels:
             tensors.assign(shared)
             if not self.heads.multi_heads:
-                tensors.assign({name: task.initial[name] for name in task.names(Role.HEAD)})
+                task.start_from_initial_head(self.own_classes, has_new_head)
 
-    def _store(self) -> None:
-        assert self._opened is not None and self.task is not None
+    def _store(self, attempt: Attempt) -> None:
+        assert self.task is not None
         task, draft, label = self.task, self.task.draft, self.task.label
         others_moved = any(part.moves_finished_tasks for part in self.parts)
         self._free_training_memory()
@@ -298,8 +276,8 @@ class Engine:
         tensors = self.heads.tensors(label)  # A forward pass may have registered a buffer.
         store = draft.encoded(tensors)
         tensors.assign(store.values(label))
-        outline = checks.outline_of(task, self.heads, self.as_built)._replace(**self._opened.naming._asdict())
-        draft.add_task(store, outline, self._opened.visit, self.as_built, others_moved)
+        outline = checks.outline_of(task, self.heads, self.as_built)._replace(name=attempt.naming.name)
+        draft.add_task(store, outline, Visit(task=label, classes=attempt.head_ids), self.as_built, others_moved)
         self.run(Part.after_storing)
         self.host.require_same_on_all_processes(f"the end of task {label}", task.tensors.values())
         try:
@@ -309,29 +287,22 @@ class Engine:
                 reason = draft.finished.record(label)
         except Exception as error:
             if is_machine_failure(error):  # The task is whole. The checks that are left run when it is next used.
-                self._publish(draft.finished)
+                self._publish(attempt, draft.finished)
             raise
-        self._publish(draft.finished)
+        self._publish(attempt, draft.finished)
         if reason is not None and not self._has_warned_of_no_check:
             self._has_warned_of_no_check = True
             warnings.warn(f"A later change of task {label} would go unnoticed, because {reason}.", stacklevel=2)
 
-    def _publish(self, finished: FinishedTasks) -> None:
-        self.finished, self._last_opened = finished, self._opened
-        self._close()
-        self._norms = self.weight_norms()
+    def _publish(self, attempt: Attempt, finished: FinishedTasks) -> None:
+        self.finished = finished
+        attempt.move_to(Stage.COMMITTED)
 
     def weight_norms(self) -> list[float]:
         """Norms show a write through `.data`, which torch's version counters miss."""
         label = self.task.label if self.task else self.finished.store.labels[-1]
         parameters = self.heads.tensors(label).parameters.values()
         return as_numbers([parameter.detach().norm() for parameter in parameters if parameter.requires_grad])
-
-    def _close(self) -> None:
-        self._opened = self.task = self._trained_by = None
-        self.parts.run(Part.release)
-        self.finished.store.drop_unused_values()
-        self._free_training_memory()
 
     def _free_training_memory(self) -> None:
         self.heads.model.zero_grad()

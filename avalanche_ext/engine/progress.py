@@ -85,15 +85,15 @@ def show_latest_task(heads: Heads, progress: Progress) -> None:
 
 def _resize_fitted_head(heads: Heads, finished: FinishedTasks, task: int) -> None:
     """If tasks have classes of their own, the live head takes this task's size."""
-    if heads.grows or not any(outline.classes for outline in finished.outlines.values()):
+    if heads.grows or not any(outline.classes.labels for outline in finished.outlines.values()):
         return
     live, stored = heads.tensors(task), finished.store.tasks[task]
     for name in live.parameters.keys() & stored.keys():
         layer, shape = live.modules[owner(name)], stored[name].form(finished.store)[0]
         if type(layer) is nn.Linear and len(shape) == 2 and shape[0] != len(layer.weight):
             with private_randomness(finished.store.device):
-                classes = finished.outlines[task].classes or ()
-                resize(live, name, classes if len(classes) == shape[0] else range(shape[0]))
+                titles = finished.outlines[task].classes.titles
+                resize(live, name, titles if len(titles) == shape[0] else range(shape[0]))
 
 
 class ModelBackup:

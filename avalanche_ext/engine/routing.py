@@ -11,6 +11,7 @@ from avalanche_ext.core import discriminant
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.router_features import candidate_features
 from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.inspection.classes import TargetForm
 from avalanche_ext.inspection.nests import logits_of, row_count
 from avalanche_ext.serving.router import Columns, Features, Router
 
@@ -119,11 +120,11 @@ def _solved(sums: Sums) -> dict[int, tuple[Tensor, Tensor]]:
 
 def _blocks(task: CurrentTask, how: Features, order: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields features and their classes. Where the targets are no classes, the whole task counts as one class."""
-    targets, pending = task.passes.targets, []
+    targets, has_classes, pending = task.passes.targets, task.classes.form != TargetForm.OTHER, []
     finished = replace(task.draft.finished, router=Router(how, {}))
     for x, y, *_ in task.data.batches_of(order, BATCH):
         rows = finished.features(x)
-        y = y if targets.are_classes(y) else rows.new_zeros(row_count(x), dtype=torch.long)
+        y = task.classes.ids(y) if has_classes else rows.new_zeros(row_count(x), dtype=torch.long)
         counted = targets.counted(y) & rows.isfinite().all(1)
         pending.append((rows[counted], y[counted]))
         if sum(len(rows) for rows, _ in pending) >= BLOCK:
@@ -138,15 +139,14 @@ def _columns(task: CurrentTask, order: Tensor, added: _Added, weights: Tensor, b
     its vote is the larger the fewer errors it makes than the router.
     """
     trial, classes = task.trial(), added.classes
-    example, named = trial.class_scores(task.passes.example), task.draft.finished.outlines[task.label].classes
-    outputs = 0 if example is None else len(named or example.T)
+    shape = logits_of(trial.outputs(task.passes.example)).shape if task.classes.form != TargetForm.OTHER else ()
+    outputs = (len(task.classes.labels) or shape[1]) if len(shape) == 2 and shape[1] > 1 else 0
     columns = Columns(classes=classes, weights=weights, biases=biases, outputs=outputs)
-    if example is None:
+    if not outputs:
         return columns
     batches = task.data.batches_of(order[:WEIGHING_SAMPLES], BATCH)
-    logits, y = map(
-        torch.cat, zip(*((logits_of(trial.run(b))[:, classes].float(), b[1]) for b in batches), strict=True)
-    )
+    pairs = [(logits_of(trial.run(batch))[:, classes].float(), task.classes.ids(batch[1])) for batch in batches]
+    logits, y = map(torch.cat, zip(*pairs, strict=True))
     counted = task.passes.targets.counted(y) & logits.isfinite().all(1)
     logits, y = logits[counted], y[counted]
     errors = [

@@ -150,7 +150,7 @@ def from_pickle(saved: dict[str, Any], parts: PartList, infer_task: bool | None)
         engine.finished = files.from_tree(tree["finished"], model, device)
     else:
         outlines = {
-            task: Outline(NamedTensors(module, engine.heads.rename), **tree["finished"]["tasks"][task])
+            task: Outline.from_tree(NamedTensors(module, engine.heads.rename), tree["finished"]["tasks"][task])
             for task, module in saved["outlines"].items()
         }
         store = Store.from_tree(tree["finished"]["store"], device)

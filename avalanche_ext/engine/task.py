@@ -2,18 +2,22 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from avalanche_ext.core.devices import uploaded
+from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.core.tree import Values
+from avalanche_ext.engine.attempt import Attempt
 from avalanche_ext.engine.draft import Draft
 from avalanche_ext.engine.host import Batch, Host
 from avalanche_ext.engine.samples import TaskData
 from avalanche_ext.engine.trial import Passes, Trial
+from avalanche_ext.inspection.classes import Classes, class_id
 from avalanche_ext.inspection.heads import Heads
-from avalanche_ext.inspection.nests import Nest
+from avalanche_ext.inspection.nests import Nest, logits_of
 from avalanche_ext.inspection.roles import Plan, Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.serving.fingerprints import form_of, sample_shapes
@@ -29,14 +33,14 @@ class CurrentTask:
     """
 
     def __init__(
-        self, host: Host, heads: Heads, plan: Plan, passes: Passes, data: TaskData, draft: Draft, unlabelled: bool
+        self, host: Host, heads: Heads, plan: Plan, passes: Passes, data: TaskData, draft: Draft, attempt: Attempt
     ) -> None:
         self._host, self._heads, self.passes, self.data, self.draft = host, heads, passes, data, draft
         self.label, self.tensors = passes.task, heads.tensors(passes.task)
         self.returning = self.label in draft.store
-        self.unlabelled = unlabelled  # a further experience of a stream without task labels
-        self.is_routed = False  # whether the router will have to find this task
-        self.key = len(draft.finished.history) if unlabelled else self.label  # what parts file the task under
+        self.classes, self.unlabelled, self.is_routed = attempt.naming.classes, attempt.unlabelled, attempt.is_routed
+        self.known_columns: list[int] = []  # those whose rows in the head were trained on the same label before
+        self.key = len(draft.finished.history) if self.unlabelled else self.label  # what parts file the task under
         self.initial: Values = plan["initial"]  # the tensors before the first task
         self.pretrained, self.call_order = plan["pretrained"], plan["order"]
         held = {id(parameter) for group in host.optimizer.param_groups for parameter in group["params"]}
@@ -147,6 +151,14 @@ class CurrentTask:
         """The finished tasks, the latest last. A returning task is among them."""
         return self.store.labels
 
+    def classes_of(self, task: int) -> Classes:
+        return self.draft.finished.outlines[task].classes
+
+    def logits_from(self, task: int, logits: Tensor) -> Tensor:
+        """A finished task's logits, in this task's columns."""
+        own, theirs = self.classes, self.classes_of(task)
+        return logits if own.are_aligned_with(theirs) else own.logits_from(theirs, logits, self._width)
+
     def shared(self, name: str) -> Tensor:
         """The weight that all tasks read, before any mask."""
         return self.store.shared.get(name, self.initial[name])
@@ -167,12 +179,55 @@ class CurrentTask:
         self._parents = dict.fromkeys(self.frozen, self.earlier[-1])
         self.tensors.assign({n: value for n, value in self.without_head(self.initial).items() if n not in self.frozen})
 
+    def start_from_initial_head(self, own: Classes, is_untrained: bool) -> None:
+        """`own` are the classes that the model names. Where it names none, text can only mean its sorted order."""
+        head = {name: self.initial[name] for name in self.names(Role.HEAD)}
+        has_labels_to_match = own.labels or any(class_id(label) is not None for label in self.classes.labels)
+        if not (is_untrained and has_labels_to_match):
+            self.tensors.assign(head)
+        if self.classes.labels and has_labels_to_match:
+            values, known = self._by_label(head, own)
+            self.tensors.assign(values)
+            self.known_columns = known if own.labels else []
+
     def inherit(self, parent: int, names: Iterable[str]) -> None:
-        """Starts these tensors from a finished task's."""
+        """Starts these tensors from a finished task's. A head's rows follow their labels."""
         stored = self.store.tasks[parent]
-        names = [name for name in names if name in stored]
-        self.tensors.assign({name: self.store.value(stored[name]) for name in names})
-        self._parents.update(dict.fromkeys(names, parent))
+        theirs = {name: self.store.value(stored[name]) for name in names if name in stored}
+        values, known = self._by_label(theirs, self.classes_of(parent))
+        self.tensors.assign(values)
+        self.known_columns = known or self.known_columns
+        self._parents.update({name: parent for name in values if values[name] is theirs[name]})
+
+    def as_inherited(self, parent: int, names: Iterable[str]) -> Values:
+        """What `inherit` would make of these tensors."""
+        theirs = self.store.values(parent)
+        return self._by_label({name: theirs[name] for name in names if name in theirs}, self.classes_of(parent))[0]
+
+    def _by_label(self, values: Values, source: Classes) -> tuple[Values, list[int]]:
+        """`values` with each class's row in this task's column, and those columns. Other rows stay as they are."""
+        is_aligned, heads = self.classes.are_aligned_with(source), self.names(Role.HEAD)
+        if not heads or (is_aligned and not self.classes.labels):
+            return values, []
+        later = self.call_order[self.call_order.index(layer) :] if (layer := owner(heads[0])) in self.call_order else []
+        moved, known = dict(values), list[int]()
+        for name in values.keys() & self.tensors.keys():
+            live, value = self.tensors[name].detach(), values[name]
+            has_row_per_class = live.shape[:1] == (self._width,) and live.shape[1:] == value.shape[1:]
+            if has_row_per_class and (name in heads or owner(name) in later[1:]):
+                known, theirs = self.classes.shared_with(source, len(live), len(value))
+                if not is_aligned:
+                    moved[name] = live.clone()
+                    moved[name][known] = value[theirs]
+            elif name in heads and not is_aligned:
+                del moved[name]
+        return moved, known
+
+    @cached_property
+    def _width(self) -> int:
+        """How many logits the task has."""
+        with private_randomness(self.store.device):
+            return logits_of(self.trial().run(self.passes.example)).shape[-1]
 
     def parent(self, name: str) -> int | None:
         """The task that this tensor started from."""

@@ -1,4 +1,8 @@
-"""Avalanche's own strategies on the loop that our strategies use, with what keeps them from running fixed."""
+"""Avalanche's own strategies on the loop that our strategies use, with what keeps them from running fixed.
+
+Each describes itself as a method's plugin does. Its `preset` holds what the job sets unless the user does, and
+`settable` limits its arguments to those that leave it the same baseline.
+"""
 
 import copy
 from collections.abc import Callable
@@ -21,19 +25,42 @@ from avalanche_ext.errors import DivergedError, InputError, require
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.inspection.nests import logits_of
+from avalanche_ext.methods.one import ONE
+from avalanche_ext.methods.plus.plus import STILPlus
+from avalanche_ext.search import ADAM, ADAM_FAST, ADAM_FASTER, ADAM_SLOW, DEFAULT_SEARCH, SGD, SGD_FAST, trials
 
 GEM_RIDGE = 1e-3  # as in Avalanche
+REPLAY_SEARCH = (ADAM, SGD, SGD_FAST, ADAM_FAST, ADAM_SLOW, ADAM_FASTER)
+
+
+class WarmONE(ONE):
+    title, preset, settable = "ONE, warm start", {"warm_start": True}, ("infer_task", "router_size")
+
+
+class RoundedONE(STILPlus):
+    title, paper, settable = "ONE, rounded", "osn-paper", ("task_bytes", "infer_task", "router_size")
+    preset = {"forward_transfer": False, "head_from_means": False}
 
 
 class Naive(Loop, training.Naive):
-    pass
+    search: Any = (ADAM, SGD, ADAM_SLOW, ADAM_FAST, SGD_FAST, ADAM_FASTER)
+
+
+class Joint(Naive):
+    """The job gives it all tasks at once."""
+
+    search = DEFAULT_SEARCH
 
 
 class EWC(Loop, training.EWC):
-    pass
+    preset = {"ewc_lambda": 100.0}
+    search = trials([SGD, ADAM, ADAM, ADAM_FAST, SGD, ADAM_FAST], ewc_lambda=[10, 100, 3000, 1000, 1, 30000])
 
 
 class LwF(Loop, training.LwF):
+    preset = {"alpha": 1.0, "temperature": 2.0}
+    search = trials([ADAM, SGD, ADAM_SLOW, ADAM, ADAM_FAST, SGD], alpha=[1, 1, 3, 5, 0.3, 0.3])
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         for index, plugin in enumerate(self.plugins):
@@ -52,6 +79,9 @@ class AllClassesLwFPlugin(LwFPlugin):
 
 
 class GEM(Loop, training.GEM):
+    preset = {"patterns_per_exp": 200}
+    search = trials([SGD, ADAM, SGD, SGD_FAST, ADAM_FAST, ADAM], memory_strength=[0.5, 0.5, 0.1, 0.5, 0.1, 0])
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         for index, plugin in enumerate(self.plugins):
@@ -61,6 +91,8 @@ class GEM(Loop, training.GEM):
 
 class AGEM(Loop, training.AGEM):
     """Avalanche draws from the memory through a generator, which cannot be saved. Ours lasts for one epoch."""
+
+    title, preset, search = "A-GEM", {"patterns_per_exp": 200}, REPLAY_SEARCH
 
     def training_epoch(self, **kwargs: Any) -> None:
         self._memory.buffer_dliter = iter(self._memory.buffer_dataloader) if self._memory.buffers else None
@@ -79,11 +111,14 @@ class AGEM(Loop, training.AGEM):
 
 
 class Replay(Loop, training.Replay):
-    pass
+    preset, search = {"mem_size": 200}, REPLAY_SEARCH
 
 
 class SI(Loop, training.SynapticIntelligence):
     """On a CPU, Avalanche's records of earlier weights share memory with the weights, so its penalty is always 0."""
+
+    preset = {"si_lambda": 100.0, "eps": 1e-3}  # Avalanche caps each weight's importance at 0.001.
+    search = trials([SGD, ADAM, SGD, ADAM, ADAM_FAST, SGD], si_lambda=[100, 100, 1000, 10, 1000, 10])
 
     def _before_training_exp(self, **kwargs: Any) -> None:
         super()._before_training_exp(**kwargs)
@@ -100,10 +135,14 @@ class SI(Loop, training.SynapticIntelligence):
 
 
 class MAS(Loop, training.MAS):
-    pass
+    search = trials([SGD, ADAM, ADAM, ADAM_FAST, SGD, ADAM], lambda_reg=[0.1, 0.1, 1, 10, 0.01, 0.01])
 
 
 class DER(Loop, training.DER):
+    preset = {"mem_size": 200, "heads": "one"}  # Avalanche's calls the model without a task.
+    search = trials([ADAM, SGD, SGD, ADAM, ADAM_FAST, ADAM_SLOW], alpha=[0.1, 0.5, 0.1, 0.5, 0.1, 1])
+    search = trials(search, beta=[0.5, 0.5, 1, 1, 0.5, 0.5])
+
     def training_epoch(self, **kwargs: Any) -> None:
         """Avalanche draws from the buffer through a generator, which cannot be saved. Ours lasts for one epoch."""
         if len(buffer := self.storage_policy.buffer) >= self.batch_size_mem:
@@ -116,11 +155,16 @@ class DER(Loop, training.DER):
 
 
 class PNN(Loop, training.PNNStrategy):
-    pass
+    needs_task_labels = True
 
 
 class PackNet(Naive):
     """Avalanche's class of this name nests the list of plugins that it is given, and so runs none of them."""
+
+    needs_task_labels, preset = True, {"prune_proportion": 0.75}
+    search = trials(
+        [ADAM_FAST, ADAM, SGD_FAST, ADAM_FAST, ADAM, ADAM_FASTER], prune_proportion=[0.75, 0.85, 0.75, 0.9, 0.6, 0.85]
+    )
 
     def __init__(self, *, prune_proportion: float, post_prune_epochs: int | None = None, **kwargs: Any) -> None:
         epochs = kwargs["train_epochs"]

@@ -49,8 +49,7 @@ def build_model(run: Run, stream: Stream) -> nn.Module:
     if (is_pretrained or run.model in catalog.MODELS) and run.heads == "per-task":
         assert isinstance(model, nn.Sequential)
         return MultiHead(model[:-1], cast(nn.Linear, model[-1]).in_features, stream.classes)
-    path = catalog.STRATEGIES.get(run.strategy, catalog.Entry("")).path
-    is_baseline = path.startswith(baselines.__name__) or run.strategy == "prototypes"
+    is_baseline = run.method.short_name is not None and not hasattr(run.method.make, "plugin_type")
     return baselines.giving_logits(model) if is_baseline else model
 
 
@@ -88,7 +87,7 @@ def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
     if (device.index or 0) >= torch.get_device_module(device).device_count():
         raise InputError(f"This machine has no device {run.device}. Use --device cpu.")
     model = build_model(run, stream).to(run.device)
-    make = catalog.resolve("strategy", run.strategy, catalog.STRATEGIES)
+    make = run.method.make
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")
         evaluator = EvaluationPlugin(metrics, collect_all=False)

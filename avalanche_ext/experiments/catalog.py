@@ -4,7 +4,6 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,52 +12,21 @@ from avalanche_ext.errors import InputError
 
 class Entry(NamedTuple):
     path: str
-    options: tuple[str, ...] = ()
     fixed: dict[str, Any] = {}
 
 
 _BASELINES = "avalanche_ext.experiments.baselines"
-_ROUTING = ("infer_task", "router_size")
-_COMMON = ("pretrained", "allow_revisit", *_ROUTING)
-_BASES = (*_COMMON, "energy", "energy_step", "centred", "basis_samples")
-_DETECTOR = ("kept_samples", "similarity_threshold", "top_k", "similarity_rule", "layer_wise", "compared_tasks")
-_TRANSFER = ("similarity_loss", "transfer_head", "open_similar", "patience", "refresh_statistics")
-_MASKS = (*_COMMON, "density", "score_lr")
-_SHARING = (*_MASKS, "shared_fraction", "rho", "mixup_weight", "mixup_alpha", "ascent_every")
-_CHANGES = ("task_bytes", "forward_transfer", "head_from_means")
-_RELATED = ("backward_transfer", "kept_samples", "blend", "similarity_threshold")
-
+_OURS = {"stil": "STIL", "osn": "OSN", "stil+": "STILPlus", "osn+": "OSNPlus", "gpm": "GPM", "wsn": "WSN", "one": "ONE"}
+_OTHERS = "Naive EWC LwF GEM AGEM Replay DER SI MAS PackNet PNN"
 STRATEGIES = {
-    "stil": Entry("avalanche_ext.STIL", (*_BASES, *_DETECTOR, *_TRANSFER)),
-    "osn": Entry("avalanche_ext.OSN", (*_SHARING, "energy", "centred", "basis_samples", "kept_directions")),
-    "stil+": Entry("avalanche_ext.STILPlus", (*_COMMON, *_CHANGES, *_RELATED)),
-    "osn+": Entry("avalanche_ext.OSNPlus", (*_SHARING, *_CHANGES)),
-    "gpm": Entry("avalanche_ext.GPM", _BASES),
-    "wsn": Entry("avalanche_ext.WSN", _MASKS),
-    "one": Entry("avalanche_ext.ONE", _ROUTING),
-    "one-warm": Entry("avalanche_ext.ONE", _ROUTING, {"warm_start": True}),
-    "one-rounded": Entry(
-        "avalanche_ext.STILPlus", ("task_bytes", *_ROUTING), {"forward_transfer": False, "head_from_means": False}
-    ),
-    "joint": Entry(f"{_BASELINES}.Naive"),
+    **{name: Entry(f"avalanche_ext.{kind}") for name, kind in _OURS.items()},
+    "one-warm": Entry(f"{_BASELINES}.WarmONE"),
+    "one-rounded": Entry(f"{_BASELINES}.RoundedONE"),
+    "joint": Entry(f"{_BASELINES}.Joint"),
     "prototypes": Entry("avalanche_ext.experiments.prototypes.Prototypes"),
-    "router": Entry("avalanche_ext.experiments.router_alone.RouterAlone", ("pretrained", "head_from_means", *_ROUTING)),
-    "naive": Entry(f"{_BASELINES}.Naive"),
-    "ewc": Entry(f"{_BASELINES}.EWC", ("ewc_lambda", "mode", "decay_factor"), {"ewc_lambda": 100.0}),
-    "lwf": Entry(f"{_BASELINES}.LwF", ("alpha", "temperature"), {"alpha": 1.0, "temperature": 2.0}),
-    "gem": Entry(f"{_BASELINES}.GEM", ("patterns_per_exp", "memory_strength"), {"patterns_per_exp": 200}),
-    "agem": Entry(f"{_BASELINES}.AGEM", ("patterns_per_exp", "sample_size"), {"patterns_per_exp": 200}),
-    "replay": Entry(f"{_BASELINES}.Replay", ("mem_size",), {"mem_size": 200}),
-    "der": Entry(f"{_BASELINES}.DER", ("mem_size", "alpha", "beta"), {"mem_size": 200}),
-    "si": Entry(f"{_BASELINES}.SI", ("si_lambda", "eps"), {"si_lambda": 100.0, "eps": 1e-3}),
-    "mas": Entry(f"{_BASELINES}.MAS", ("lambda_reg", "alpha")),
-    "packnet": Entry(f"{_BASELINES}.PackNet", ("prune_proportion", "post_prune_epochs"), {"prune_proportion": 0.75}),
-    "pnn": Entry(f"{_BASELINES}.PNN"),
+    "router": Entry("avalanche_ext.experiments.router_alone.RouterAlone"),
+    **{kind.lower(): Entry(f"{_BASELINES}.{kind}") for kind in _OTHERS.split()},
 }
-_TITLES = {"stil+": "STILPlus", "osn+": "OSNPlus", "one-warm": "ONE, warm start", "one-rounded": "ONE, rounded"}
-_TITLES |= {"lwf": "LwF", "agem": "A-GEM", "packnet": "PackNet", "joint": "Joint", "naive": "Naive", "replay": "Replay"}
-_TITLES |= {"prototypes": "Class means", "router": "Router alone"}
-TEXT_OPTIONS = ("similarity_rule", "mode")
 DEFAULT_STRATEGIES = ["stil", "osn", "stil+", "osn+", "one", "naive", "ewc", "lwf", "gem"]
 
 _STREAMS = "avalanche_ext.streams"
@@ -94,8 +62,8 @@ MODELS = {
     "tiny-imagenet-net": Entry("avalanche_ext.models.tiny_imagenet_net"),
 }
 
-PROTOCOLS = ["quick", "paper", "stil-paper", "osn-paper"]
-FOLLOW_STIL = ("stil", "stil+", "gpm")
+PAPERS = ["stil-paper", "osn-paper"]
+PROTOCOLS = ["quick", "paper", *PAPERS]
 
 
 def resolve(kind: str, name: str, known: dict[str, Entry]) -> Callable[..., Any]:
@@ -116,27 +84,6 @@ def call(name: str, make: Callable[..., Any], offered: dict[str, Any], given: di
     except TypeError as error:
         raise InputError(f"Cannot call {name}: {error}. It takes: {', '.join(signature.parameters)}.") from None
     return make(**arguments)
-
-
-def named_arguments(path: str) -> set[str] | None:
-    """The arguments that a user's own strategy names, which this imports. None for a function that takes any."""
-    make = resolve("strategy", path, STRATEGIES)
-    callables = [kind.__init__ for kind in make.__mro__] if isinstance(make, type) else [make]  # type: ignore[misc]
-    parameters = [parameter for each in callables for parameter in inspect.signature(each).parameters.values()]
-    takes_any = not isinstance(make, type) and any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
-    return None if takes_any else {parameter.name for parameter in parameters}
-
-
-def default_options(strategy: str) -> dict[str, Any]:
-    """The defaults of one of our own methods, which this imports. It is empty for any other strategy."""
-    made = pkgutil.resolve_name(STRATEGIES[strategy].path) if strategy in STRATEGIES else None
-    declared = fields(made.plugin_type) if made and hasattr(made, "plugin_type") else ()
-    return {field.name: field.default for field in declared if field.name != "extra_parts"}
-
-
-def title(strategy: str) -> str:
-    is_known = strategy in STRATEGIES
-    return _TITLES.get(strategy, strategy.upper()) if is_known else strategy.replace(":", ".").rpartition(".")[2]
 
 
 def is_hub_model(name: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from avalanche_ext.errors import InputError, unknown
-from avalanche_ext.experiments.config_files import parse_value, read_config
+from avalanche_ext.experiments.config_files import migrated, parse_value, read_config
 from avalanche_ext.experiments.planning import parse_pairs, plan_runs, split_values, trials
 from avalanche_ext.experiments.settings import Job
 from avalanche_ext.text import aligned, printable
@@ -60,7 +60,7 @@ def _inspect(path: Path) -> None:
 
 
 def read_job(arguments: argparse.Namespace) -> Job:
-    values = read_config(Path(arguments.config)) if arguments.config else {}
+    values = migrated(read_config(Path(arguments.config))) if arguments.config else {}
     for name in Job.model_fields:
         given = getattr(arguments, name)
         if given is not None and name in PAIRS:
@@ -72,10 +72,10 @@ def read_job(arguments: argparse.Namespace) -> Job:
         elif given is not None:
             values[name] = given
     job = Job.checked(values)
-    for run in plan_runs(job):
-        trials(run.strategy, job.tune or 0)
     if job.data is not None and not Path(job.data).expanduser().exists():
         raise InputError(f"There is no file or folder {job.data}. Check the path given as --data.")
+    for run in plan_runs(job):
+        trials(run, job.tune or 0)
     return job
 
 

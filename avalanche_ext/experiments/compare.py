@@ -43,7 +43,7 @@ def compare(job: Job, command: str) -> bool:
         config = job.model_dump()
         if kept := results.write_results(job.folder / "results.json", records, command, config=config):
             _say(f"The earlier results had other settings, and are kept as {kept}.")
-        outputs.write_own_text(job.folder / "config.yaml", _as_yaml(config))
+        outputs.write_own_text(job.folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         print(tables.for_terminal(records))
         figures.draw_all(tables.group_runs(records), job.folder, ["png"])
     _say(f"Results, figures and config.yaml are in {job.folder}.")
@@ -61,19 +61,11 @@ def _with_device(job: Job) -> Job:
     return job.model_copy(update={"device": best}) if job.device == "auto" else job
 
 
-def _as_yaml(config: dict[str, Any]) -> str:
-    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-
-
 def _claim(folder: Path) -> None:
-    """Refuses a folder whose result files are somebody else's, and recognises what an earlier version wrote there."""
+    """Refuses a folder whose result files are somebody else's."""
     for path in (folder / "results.json", folder / "tuning.json"):
         if path.exists() and not results.is_ours(path):
             raise InputError(f"{path} was not written by this command. Move it, or choose another --out.")
-    if (config := results.stored_config(folder / "results.json")) is not None:
-        path = folder / "config.yaml"
-        is_unedited = path.is_file() and path.read_bytes() == _as_yaml(config).encode()
-        outputs.adopt(folder, [path.name] * is_unedited + [f"{name}.png" for name in figures.FIGURES])
 
 
 def _check(runs: list[Run], on_slurm: bool) -> str:
@@ -118,7 +110,8 @@ def _run_all(job: Job, runs: list[Run], checksum: str, project: str | None, earl
         _say(f"{len(done)} of {len(unique)} runs are finished already.")
     pending = sorted((run for key, run in unique.items() if key not in done), key=lambda run: run.seed)
     # Logging FWT against ONE after each task needs ONE's result first.
-    phases = [[r for r in pending if (r.label == "one") == first] for first in (True, False)] if project else [pending]
+    ones = [run for run in pending if project and results.is_plain_one(run.label, run.strategy)]
+    phases = [ones, [run for run in pending if run not in ones]]
     progress = workers(job, len(pending)) == 1 and job.slurm is None and sys.stderr.isatty()
     for phase in phases:
         separate_of = results.separate_accuracies(list(done.values()))

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from avalanche_ext.errors import InputError
+from avalanche_ext.experiments.catalog import STRATEGIES
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 16
@@ -68,6 +69,20 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no settings. Write lines such as `benchmark: pmnist`.")
     return content
+
+
+def migrated(job: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 0.3, `stil+` took a `similarity_threshold` that did nothing. A job's file may still set it."""
+    listed = job.get("strategies", ["stil"])
+    names = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
+    kinds = {name.partition("@")[0] for name in names}
+    if "stil+" not in kinds:
+        return job
+    for settings in (job.get("set"), job.get("sweep")) if kinds <= STRATEGIES.keys() - {"stil"} else ():
+        if isinstance(settings, dict):
+            settings.pop("similarity_threshold", None)
+    unused = r"(?<=^stil\+)(@(?:.*,)?)similarity_threshold=[^,]*,?"
+    return job | {"strategies": [re.sub(unused, r"\1", name).rstrip("@,") for name in names]}
 
 
 def _parse_yaml(text: str) -> Any:

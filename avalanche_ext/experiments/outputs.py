@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,7 +24,7 @@ def replacing_own(path: Path) -> Iterator[Path]:
     target = next(name for name in names if not name.exists() or known.get(name.name) == _checksum(name))
     with replacing(target) as draft:
         yield draft
-    _remember(path.parent, [target])
+    write_text(path.parent / CHECKSUMS, json.dumps(_checksums(path.parent) | {target.name: _checksum(target)}))
     if target != path:
         print(f"{path} is not as this command left it, so it stays, and ours is {target.name}.", file=sys.stderr)
 
@@ -32,16 +32,6 @@ def replacing_own(path: Path) -> Iterator[Path]:
 def write_own_text(path: Path, text: str) -> None:
     with replacing_own(path) as draft:
         draft.write_text(text, encoding="utf-8")
-
-
-def adopt(folder: Path, patterns: Iterable[str]) -> None:
-    """Takes these files as ours, in a folder that a version without checksums wrote."""
-    if not (folder / CHECKSUMS).exists():
-        _remember(folder, [path for pattern in patterns for path in folder.glob(pattern)])
-
-
-def _remember(folder: Path, paths: list[Path]) -> None:
-    write_text(folder / CHECKSUMS, json.dumps(_checksums(folder) | {path.name: _checksum(path) for path in paths}))
 
 
 def _checksums(folder: Path) -> dict[str, str]:

@@ -51,12 +51,6 @@ class _Pickler(dill.Pickler):
             self.tensors.append(value)
         return self._numbers.get(id(value))
 
-    def reducer_override(self, value: object) -> Any:
-        # torch.optim deletes its submodules' names, so dill cannot find an optimizer's class by itself.
-        if isinstance(value, type) and getattr(torch.optim, name := value.__name__, None) is value:
-            return getattr, (torch.optim, name)
-        return NotImplemented
-
 
 class _Unpickler(dill.Unpickler):
     def __init__(self, file: io.BytesIO, numbered: Sequence[object]) -> None:

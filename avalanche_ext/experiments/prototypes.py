@@ -17,6 +17,8 @@ class Prototypes(Loop, training.Naive):
     SimpleCIL (Zhou et al., 2023).
     """
 
+    title, search = "Class means", ()
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"train_epochs": 1})
         self._sums: dict[str, dict[int, Tensor]] = {}  # by head and class

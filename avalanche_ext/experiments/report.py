@@ -7,8 +7,8 @@ from pathlib import Path
 
 from avalanche_ext.errors import InputError, unknown
 from avalanche_ext.experiments import figures, tables
-from avalanche_ext.experiments.outputs import adopt, write_own_text
-from avalanche_ext.experiments.results import read_results, with_fwt_vs_one
+from avalanche_ext.experiments.outputs import write_own_text
+from avalanche_ext.experiments.results import is_plain_one, read_results, with_fwt_vs_one
 
 
 def report(
@@ -30,14 +30,13 @@ def report(
     names = [group.strategy for group in groups]
     if not names:
         raise InputError("These files hold no run that has ended. Give a folder that `compare` wrote.")
-    reference = reference or ("one" if "one" in names else names[0])
+    ones = (r["strategy"] for r in records if is_plain_one(r["strategy"], r["settings"].get("strategy")))
+    reference = reference or next(ones, names[0])
     if reference not in names:
         raise unknown("reference", reference, set(names))
     table = tables.rows(groups, reference, columns)
     for_paper = tables.rows(groups, reference, columns or tables.paper_columns(groups), for_paper=True)
     try:
-        if (out / "table.tex").is_file() and (out / "table.tex").read_bytes().startswith(tables.LATEX_NOTE.encode()):
-            adopt(out, ["table.md", "table.tex", "table.csv", *(f"*{name}.p??" for name in figures.FIGURES)])
         write_own_text(out / "table.md", tables.markdown(table))
         write_own_text(out / "table.tex", tables.latex(for_paper))
         write_own_text(out / "table.csv", tables.as_csv(groups, reference))

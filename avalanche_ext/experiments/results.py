@@ -27,6 +27,7 @@ Record = dict[str, Any]
 def _blank(run: Run) -> Record:
     named = {"strategy": run.label, "benchmark": run.benchmark, "seed": run.seed, "settings": run.settings()}
     named |= {"arguments": run.arguments, "version": VERSION, "key": run.key}
+    named |= {"title": run.method.title, "family": run.method.family}
     return {**named, "status": "finished", "accuracy_matrix": None, **dict.fromkeys(FIGURES)}
 
 
@@ -62,6 +63,11 @@ def is_finished(record: Record) -> bool:
     return record.get("status", "finished") == "finished"
 
 
+def is_plain_one(label: str, strategy: str | None) -> bool:
+    """Whether a row is ONE, under any of its names, and no variant of it."""
+    return (strategy or label) == "one" and "@" not in label
+
+
 def separate_accuracies(records: Sequence[Record]) -> Callable[[dict[str, Any]], list[float] | None]:
     """From a run's settings to each task's accuracy under plain ONE, on the same data, seed and protocol."""
 
@@ -71,7 +77,7 @@ def separate_accuracies(records: Sequence[Record]) -> Callable[[dict[str, Any]],
     diagonals = {
         pairing(record["settings"]): [row[task] for task, row in enumerate(record["accuracy_matrix"])]
         for record in reversed(records)
-        if record["strategy"] == "one" and is_finished(record)
+        if is_plain_one(record["strategy"], record["settings"].get("strategy")) and is_finished(record)
     }
     return lambda settings: diagonals.get(pairing(settings))
 
@@ -102,13 +108,6 @@ def is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         start = re.sub(rb"[^!-~]", b"", file.read(256))  # Spaces and an editor's encoding do not count.
     return b'{"format":'.startswith(start[:10])
-
-
-def stored_config(path: Path) -> dict[str, Any] | None:
-    try:
-        return json.loads(decode(path.read_bytes())).get("config")
-    except (FileNotFoundError, ValueError):
-        return None
 
 
 def _is_covered(path: Path, records: Sequence[Record]) -> bool:

@@ -29,6 +29,8 @@ class WithoutNetworks(Part):
 class RouterAlone(STILPlus):
     """Its byte figures leave out the tasks' networks, which are never run."""
 
+    title, paper, settable = "Router alone", "osn-paper", ("pretrained", "head_from_means", "infer_task", "router_size")
+
     def __init__(self, *, infer_task: bool = False, **options: Any) -> None:
         if not infer_task:
             raise InputError("With task labels there is nothing to route. Use --scenario class or --scenario domain.")

@@ -7,12 +7,12 @@ import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.models import avalanche_forward
 
-from avalanche_ext.core.tree import Values
-from avalanche_ext.datasets.batches import read
+from avalanche_ext.datasets.batches import read_rows
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.inspection.copies import with_values
 from avalanche_ext.inspection.heads import unwrapped
 from avalanche_ext.inspection.tensors import NamedTensors
+from avalanche_ext.methods.stil.early_stopping import BestEpoch, hold_out
 
 
 def schedule_plugins(run: Run) -> list[SupervisedPlugin]:
@@ -64,30 +64,25 @@ class PlateauSchedule(SupervisedPlugin):
 
     def _reset(self) -> None:
         self._held_out: list[Any] = []
-        self._best: Values = {}
-        self._best_loss, self._waited, self._rate = math.inf, 0, self.lr
+        self._best, self._rate = BestEpoch(), self.lr
 
     def after_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
         self._reset()
         dataset = strategy.adapted_dataset
-        order, count = torch.randperm(len(dataset)), max(2, round(self.share * len(dataset)))
+        held, rest = hold_out(dataset, max(2, round(self.share * len(dataset))))
         # Even batches, because a last one of a single sample has no statistics of its own.
-        batches = order[:count].tensor_split(math.ceil(count / max(strategy.train_mb_size, 4)))
-        self._held_out = [next(read(dataset.eval(), batch, len(batch))) for batch in batches]
-        strategy.adapted_dataset = dataset.subset(order[count:].tolist()).train()
+        batches = torch.arange(len(held)).tensor_split(math.ceil(len(held) / max(strategy.train_mb_size, 4)))
+        self._held_out, strategy.adapted_dataset = list(read_rows(held.eval(), batches)), rest.train()
 
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         live = NamedTensors(unwrapped(strategy.model))
         model = with_values(live, {}).model.eval()
         loss = sum(len(batch[0]) * self._loss(strategy, model, batch) for batch in self._held_out)
-        self._waited += 1
-        if loss < self._best_loss:
-            self._best, self._best_loss, self._waited = live.snapshot(), loss, 0
-        elif self._waited == self.patience:
-            self._rate, self._waited = self._rate / self.factor, 0
+        if (waited := self._best.epochs_since(loss, live)) and waited % self.patience == 0:
+            self._rate /= self.factor
             _set_rate(strategy, self._rate)
         if self._rate < min(self.min_lr, self.lr) or strategy.clock.train_exp_epochs == strategy.train_epochs - 1:
-            live.assign(self._best)
+            live.assign(self._best.weights)
             strategy.stop_training()
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from avalanche_ext.errors import InputError, unknown
 from avalanche_ext.experiments import catalog
+from avalanche_ext.experiments.descriptions import Description, describe
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -171,7 +172,7 @@ class Job(Shared):
 
 class Run(Shared, Training):
     label: str  # the strategy as the user wrote it
-    strategy: str
+    strategy: str  # its short name, if its class has one
     options: dict[str, Any]
     seed: CountOrZero
     first_tasks: Count | None = None
@@ -185,9 +186,13 @@ class Run(Shared, Training):
         return self.model_dump(exclude={"data", *unused})
 
     @property
+    def method(self) -> Description:
+        return describe(self.strategy)
+
+    @property
     def arguments(self) -> dict[str, Any]:
         """The strategy's options, with the defaults of those that were not given."""
-        return catalog.default_options(self.strategy) | self.options
+        return self.method.defaults | self.options
 
     @property
     def key(self) -> str:

@@ -14,6 +14,7 @@ from statistics import fmean, stdev
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import catalog
+from avalanche_ext.experiments.descriptions import describe
 from avalanche_ext.experiments.planning import is_tuned, row_name
 from avalanche_ext.experiments.results import FIGURES, SAME_DATA, Record, is_finished
 from avalanche_ext.text import aligned, printable
@@ -61,7 +62,13 @@ def stream_name(record: Record) -> str:
 
 def with_row_names(records: Sequence[Record]) -> list[Record]:
     """Files from before version 0.4 may call a run `osn` that left out Eq. 8 and 9."""
-    return [run | {"strategy": row_name(run["strategy"], run["settings"].get("options", {}))} for run in records]
+
+    def name(run: Record) -> str:
+        ours = run["strategy"].partition("@")[0]
+        essential = describe(ours).essential if ours in catalog.STRATEGIES else ()
+        return row_name(run["strategy"], run["settings"].get("options", {}), essential)
+
+    return [run | {"strategy": name(run)} for run in records]
 
 
 def group_runs(records: Sequence[Record], own_names: Mapping[str, str] | None = None) -> list[Group]:
@@ -159,7 +166,8 @@ def title(group: Group, groups: Sequence[Group], with_protocol: bool = False) ->
     A borrowed router is mentioned even after a name that the user chose.
     """
     strategy, _, variant = group.strategy.partition("@")
-    name = group.own_name or _short_name(strategy, {other.strategy.partition("@")[0] for other in groups})
+    namesakes = {other.strategy.partition("@")[0] for other in groups if _title(other) == _title(group)}
+    name = group.own_name or (_title(group) if len(namesakes) == 1 or strategy in catalog.STRATEGIES else strategy)
     notes = variant.split(",") if variant and not group.own_name else []
     if with_protocol and len({other.protocol for other in groups}) > 1 and group.protocol:
         notes.append(group.protocol)
@@ -168,11 +176,13 @@ def title(group: Group, groups: Sequence[Group], with_protocol: bool = False) ->
     return f"{name} ({', '.join(notes)})" if notes else name
 
 
-def _short_name(strategy: str, shown: set[str]) -> str:
-    """As the papers spell it. An import path is cut to its last part, unless two would then look alike."""
-    is_unique = sum(catalog.title(other) == catalog.title(strategy) for other in shown) == 1
-    can_shorten = strategy in catalog.STRATEGIES or (catalog.is_import_path(strategy) and is_unique)
-    return catalog.title(strategy) if can_shorten else strategy
+def _title(group: Group) -> str:
+    """As the papers spell it. Files before version 0.4 hold none, and a report imports no code of the user's."""
+    name = group.strategy.partition("@")[0]
+    if name in catalog.STRATEGIES:
+        return describe(name).title
+    last_part = re.split("[.:]", name)[-1] if catalog.is_import_path(name) else name
+    return str(next(iter(group.runs.values())).get("title") or last_part)
 
 
 def unequal_conditions(groups: Sequence[Group]) -> list[str]:
@@ -189,7 +199,7 @@ def unequal_conditions(groups: Sequence[Group]) -> list[str]:
 def _borrows_router(run: Record) -> bool:
     """A published method has no way to find a task, so its figure without labels is partly ours."""
     settings = run["settings"]
-    is_ours = settings.get("strategy") in ("stil+", "osn+", "router")
+    is_ours = (run.get("family") or settings.get("strategy")) in ("stil+", "osn+", "router")
     return ("task_found" in run or bool(settings.get("options", {}).get("infer_task"))) and not is_ours
 
 

@@ -49,7 +49,8 @@ def open_logger(run: Run, project: str, folder: Path, checkpoints: Path) -> tupl
     path = checkpoints / "wandb.txt"
     earlier, _, id = path.read_text(encoding="utf-8").rpartition("/") if path.exists() else ("", "", "")
     resume = {"id": id, "resume": "allow"} if earlier == project else {}
-    logger = WandbLogger(project, f"{run.label} seed {run.seed}", run.settings(), folder, group=run.label, **resume)
+    config = run.settings() | {"arguments": run.arguments}
+    logger = WandbLogger(project, f"{run.label} seed {run.seed}", config, folder, group=run.label, **resume)
     write_text(path, f"{project}/{logger.id}")
     return logger, bool(resume)
 

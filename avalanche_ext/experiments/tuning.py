@@ -31,10 +31,10 @@ def plan_trials(job: Job) -> list[Trial]:
     is_cheap = all(run.model == "mlp" for run in untuned)
     seeds = list(dict.fromkeys(job.seeds))[: job.tune_seeds or (SEEDS_FOR_THE_MLP if is_cheap else 1)]
     on_validation = {"split": "validation", "first_tasks": job.tune_tasks}
-    searches = {run.label: trials(run.strategy, job.tune) for run in untuned if run.strategy != "prototypes"}
+    searches = {run.label: trials(run, job.tune) for run in untuned}
     distinct: dict[str, list[Trial]] = {label: [] for label in searches}
-    for row in zip(*searches.values(), strict=True):
-        chosen = dict(zip(searches, row, strict=True))
+    for row in zip_longest(*searches.values()):
+        chosen = {label: asked for label, asked in zip(searches, row, strict=True) if asked is not None}
         every = [run for run in plan_runs(job, chosen) if run.seed in seeds]
         for label, asked in chosen.items():
             runs = [run for run in every if run.label == label]
@@ -50,7 +50,7 @@ def plan_trials(job: Job) -> list[Trial]:
 def _as_run(asked: dict[str, Any], run: Run) -> dict[str, Any] | None:
     """A trial's settings once the user's own have overridden them, or None if its rate is for another optimizer."""
     used = run.model_dump() | run.options
-    if (run.optimizer == "sgd") != (asked["optimizer"] == "sgd") and run.lr == asked["lr"]:
+    if (run.optimizer == "sgd") != (asked.get("optimizer", run.optimizer) == "sgd") and run.lr == asked.get("lr"):
         return None
     return {key: used[key] for key in asked} | ({} if run.optimizer == "sgd" else {"momentum": 0})
 

@@ -38,12 +38,11 @@ class AvalancheHost:
         self.calls_model_directly = not is_users(strategy, "forward")
         self._has_users_criterion = is_users(strategy, "criterion")
         self.has_own_loss = strategy._criterion is None and not self._has_users_criterion
-        if isinstance(strategy, Loop):
-            strategy.runner, strategy._task_labels = self.runner, self.labels
+        strategy._runner, strategy._task_labels = self.runner, self.labels
 
     @property
     def seed(self) -> int:
-        return self.strategy.seed if isinstance(self.strategy, Loop) else 0
+        return self.strategy._seed
 
     @seed.setter
     def seed(self, seed: int) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 from avalanche.benchmarks.scenarios import OnlineCLExperience
 from avalanche.training.templates import SupervisedTemplate
 
-from avalanche_ext.datasets.experiences import task_labels
+from avalanche_ext.datasets.experiences import classes, task_labels
+from avalanche_ext.engine.attempt import Naming
 from avalanche_ext.errors import InputError
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.hosts.ranks import Ranks
+from avalanche_ext.inspection.classes import Classes
 from avalanche_ext.serving.finished import FinishedTasks
 
 MIN_EXPERIENCE = 50
@@ -65,7 +67,7 @@ def require_no_task_label(method: object, experience: Any) -> None:
 def check_experience(method: Any, strategy: Any, unlabelled: bool, infers_task: bool) -> None:
     """`unlabelled` is true for a further experience of a stream without task labels."""
     name, experience = type(method).__name__.removesuffix("Plugin"), strategy.experience
-    if unlabelled and not method.works_without_labels:
+    if unlabelled and not method.can_be_one_network:
         raise InputError(
             f"{name} needs task labels, but this is a second experience with label 0. Give the strategy "
             "infer_task=True to do without labels, build the benchmark with return_task_id=True, or give the strategy "
@@ -73,7 +75,7 @@ def check_experience(method: Any, strategy: Any, unlabelled: bool, infers_task: 
         )
     # A projecting method closes each experience's input directions, so tiny ones fill it before it has learnt.
     cause = f"{name} protects each experience once it ends, and so cannot learn"
-    if (method.works_without_labels or infers_task) and isinstance(experience, OnlineCLExperience):
+    if (method.can_be_one_network or infers_task) and isinstance(experience, OnlineCLExperience):
         raise InputError(f"{cause} from an online stream. Train on the experiences that it was split from.")
     if unlabelled and len(experience.dataset) < MIN_EXPERIENCE and strategy.train_epochs == 1:
         warnings.warn(
@@ -91,8 +93,8 @@ def warn_of_training_again(method: Any, label: int | str, experience: Any, unlab
     """A stream without labels is one task by design. But if another stream starts, its data was hardly meant so."""
     if not unlabelled or experience.logging().current_experience == 0:
         effect = "changes its outputs"
-        if method.works_without_labels:
-            effect = "protects its earlier data, and so learns little from inputs like those, and new classes badly"
+        if method.can_be_one_network:
+            effect = "protects its earlier data, and so learns little from inputs like those"
         warnings.warn(
             f"Task {label!r} is finished, and is now trained further, which {effect}. A new task needs a name or "
             "label that is not among finished_tasks(). If you mean this, build the strategy with allow_revisit=True.",
@@ -100,17 +102,18 @@ def warn_of_training_again(method: Any, label: int | str, experience: Any, unlab
         )
 
 
-def check_stream_for(finished: FinishedTasks, label: int | None, trains: bool = False) -> None:
-    """Refuses a stream's experience for a task that `learn` has numbered in its own way. None stands for all tasks."""
-    for task in finished.store.labels if label is None else [label] * (label in finished):
-        name, classes = finished.name(task), finished.outlines[task].classes or []
-        if trains and isinstance(name, str):
-            raise InputError(
-                f"This experience has the label {task}, which is the number of the task {name!r}. Give it an unused "
-                f"label, or train that task further with learn(dataset, task={name!r})."
-            )
-        if any(isinstance(each, int) and each != column for column, each in enumerate(classes)):
-            raise InputError(
-                f"The logits of task {name!r} stand for the classes {classes[:10]}, so a stream's labels would be "
-                "misread. Use predict() with classes(), or learn()."
-            )
+def naming_in_stream(finished: FinishedTasks, label: int, experience: Any, is_routed: bool) -> Naming:
+    """A stream's class ids are columns. So it can go on from tasks of `learn` only if theirs are, too."""
+    outline = finished.outlines.get(label)
+    known = finished.shared_classes() if is_routed else outline.classes if outline else Classes()
+    if outline is not None and outline.name is not None:
+        raise InputError(
+            f"This experience has the label {label}, which is the number of the task {outline.name!r}. Give it an "
+            f"unused label, or train that task further with learn(dataset, task={outline.name!r})."
+        )
+    if not known.are_numbered:
+        raise InputError(
+            f"The logits stand for the classes {list(known.labels[:10])}, so a stream's labels would be misread. Train "
+            "with learn() instead."
+        )
+    return Naming(None, known.extended(range(1 + max(classes(experience), default=0))) if known.labels else known)

@@ -13,7 +13,7 @@ from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.part import Part
 from avalanche_ext.errors import InputError
 from avalanche_ext.hosts.adapter import AvalancheHost, own_loss
-from avalanche_ext.hosts.combinations import check_stream_for
+from avalanche_ext.inspection.classes import Classes
 from avalanche_ext.inspection.heads import TaskDescription
 from avalanche_ext.inspection.nests import Nest, logits_of, map_tensors, merge, take_rows, widen
 
@@ -36,12 +36,15 @@ class Dispatcher:
         batch = strategy.mbatch
         tasks = self.host.labels.of(batch)
         if self._uses_router:
-            outputs = self._engine.finished.routed(batch[0], lambda rows, t: self._outputs(take_rows(batch, rows), t))
+            finished, blind = self._engine.finished, self._without_classes(batch)
+            outputs = finished.routed(batch[0], lambda rows, task: self._outputs(take_rows(blind, rows), task))
+            outputs = self._for_stream(outputs, finished.shared_classes(), batch[1])
         elif len(tasks) == 1:
-            outputs = self._outputs(batch, tasks[0])
+            outputs = self._labelled_outputs(batch, tasks[0])
         else:
             rows = [(batch[-1] == task).nonzero().flatten() for task in tasks]
-            outputs = merge([self._outputs(take_rows(batch, own), t) for own, t in zip(rows, tasks, strict=True)], rows)
+            parts = [self._labelled_outputs(take_rows(batch, own), task) for own, task in zip(rows, tasks, strict=True)]
+            outputs = merge(parts, rows)
         if self.host.has_own_loss:
             is_routed = isinstance(outputs, Tensor)
             self._own_loss = nn.functional.nll_loss(outputs, batch[1]) if is_routed else own_loss(outputs)
@@ -70,9 +73,6 @@ class Dispatcher:
         """While an experience of one task is evaluated, `strategy.model` is that task's network."""
         labels, strategy = self.host.labels, self.host.strategy
         tasks = [] if self._uses_router else list(labels.by_task(strategy.experience))
-        if "naming" not in vars(strategy.experience):
-            for task in tasks or (None,):
-                check_stream_for(self._engine.finished, task)
         try:
             with labels.keeping_place(), self._showing(tasks[0]) if len(tasks) == 1 else nullcontext():
                 labels.enter(strategy.experience, strategy.eval_mb_size)
@@ -92,8 +92,7 @@ class Dispatcher:
         if is_training and current is not None and label == current.label:
             return self._engine.forward(batch)
         if label == self._shown:
-            is_sized = label in self._engine.finished or (current is not None and label == current.label)
-            return self.host.forward(batch, label) if is_sized else self._of_unlearnt(batch, label)
+            return self.host.forward(batch, label)
         if is_training and label not in self._engine.finished:
             raise InputError(f"A training batch holds task {label}, which is neither in progress nor finished.")
         with self._showing(label), torch.no_grad():
@@ -101,17 +100,37 @@ class Dispatcher:
         # A replayed sample reads its own task's weights and trains nothing.
         return map_tensors(outputs, lambda part: part.requires_grad_(is_training and part.is_floating_point()))
 
-    def _of_unlearnt(self, batch: Batch, label: int) -> Nest:
-        """Where tasks have heads of their own size, one that is not learnt yet may have more classes than the model."""
-        host, outlines = self.host, self._engine.finished.outlines.values()
-        heads_vary = "naming" in vars(host.strategy.experience) or any(outline.classes for outline in outlines)
-        if not heads_vary or not host.targets.are_classes(batch[1]):
-            return host.forward(batch, label)
-        outputs = host.forward([batch[0], torch.zeros_like(batch[1]), *batch[2:]], label)
-        logits = widen(logits_of(outputs), int(batch[1].max()) + 1)
-        return (
-            {"loss": nn.functional.cross_entropy(logits, batch[1]), "logits": logits} if host.has_own_loss else logits
-        )
+    def _labelled_outputs(self, batch: Batch, label: int) -> Nest:
+        """In evaluation, a task's logits must fit the targets, which need not be its columns."""
+        host, task, outlines = self.host, self._engine.task, self._engine.finished.outlines
+        if host.strategy.is_training or not host.targets.are_classes(batch[1]):
+            return self._outputs(batch, label)
+        classes = task.classes if task and task.label == label else getattr(outlines.get(label), "classes", None)
+        # Where tasks have heads of their own size, one that is not learnt yet may have more classes than the model.
+        may_be_narrow = classes is None and (self._is_from_learn or any(o.classes.labels for o in outlines.values()))
+        if not may_be_narrow and not (classes and classes.labels):
+            return self._outputs(batch, label)
+        outputs = self._for_stream(self._outputs(self._without_classes(batch), label), classes or Classes(), batch[1])
+        logits = widen(logits_of(outputs), int(batch[1].max()) + 1) if may_be_narrow else logits_of(outputs)
+        if host.has_own_loss:
+            return {"loss": nn.functional.cross_entropy(logits, batch[1]), "logits": logits}
+        return logits if may_be_narrow else outputs
+
+    def _for_stream(self, outputs: Nest, classes: Classes, y: Nest) -> Nest:
+        logits = logits_of(outputs)
+        if self._is_from_learn or not classes.labels or logits.dim() != 2 or not self.host.targets.are_classes(y):
+            return outputs
+        return map_tensors(outputs, lambda part: classes.for_stream(part, y) if part is logits else part)
+
+    def _without_classes(self, batch: Batch) -> Batch:
+        """A model that computes its own loss would refuse a class that its head lacks."""
+        is_read = self.host.has_own_loss and self.host.targets.are_classes(batch[1])
+        return [batch[0], torch.zeros_like(batch[1]), *batch[2:]] if is_read else batch
+
+    @property
+    def _is_from_learn(self) -> bool:
+        """Such an experience's targets are columns already."""
+        return "naming" in vars(self.host.strategy.experience)
 
     @contextmanager
     def _showing(self, label: int) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Where a method meets Avalanche: each plugin hook drives the engine one step further, in the order of this file."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -10,68 +10,59 @@ from avalanche.core import SupervisedPlugin
 
 from avalanche_ext.compat.overrides import is_users, override
 from avalanche_ext.datasets.collating import collator_of
-from avalanche_ext.datasets.experiences import have_same_samples, require_samples, stream_lacks_task_labels
+from avalanche_ext.datasets.experiences import require_samples, stream_lacks_task_labels
+from avalanche_ext.engine.attempt import Attempt
 from avalanche_ext.engine.engine import Engine
 from avalanche_ext.engine.optimizers import ParameterGroups
 from avalanche_ext.engine.part import Part, PartList
 from avalanche_ext.engine.runner import ModelRunner
 from avalanche_ext.errors import InputError
-from avalanche_ext.hosts import combinations, stock
+from avalanche_ext.hosts import combinations
 from avalanche_ext.hosts.adapter import AvalancheHost
 from avalanche_ext.hosts.dispatch import Dispatcher
+from avalanche_ext.hosts.endings import Endings
+from avalanche_ext.hosts.hosting import make_host
 from avalanche_ext.hosts.loaders import BatchLoader
 from avalanche_ext.hosts.other_plugins import OtherPlugins, keeps_samples, marked_as
 from avalanche_ext.inspection.heads import unwrapped
 
 
 class Hooks(SupervisedPlugin):
-    works_without_labels: ClassVar[bool] = False  # It can learn a stream without task labels as one network.
-    routes_by_itself: ClassVar[bool] = True  # By default, it gets the router on such a stream.
+    needs_task_labels: ClassVar[bool] = True  # By default, it then gets the router on a stream without them.
+    can_be_one_network: ClassVar[bool] = False  # With no router, it can learn such a stream as a single task.
     pretrained: bool | None
     allow_revisit: bool
     infer_task: bool | None
     _parts: PartList
-    # These three exist once the plugin has been attached to a strategy.
+    # These four exist once the plugin has been attached to a strategy.
     _engine: Engine
     _host: AvalancheHost
     _dispatcher: Dispatcher
+    _endings: Endings
     _read_whole_batches: bool | None = None
     _tasks_by_experience: dict[int, int] = {}  # by Avalanche's clock; replaced, never changed
-    _other_plugins: OtherPlugins | None = None  # as they were before the task
-    _interrupted: Any = None  # the data of a task that was stored, although `train` then raised an error
 
     def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._attach(strategy)
-        self._require_no_own_loop()
-        self._undo()  # An interrupt may have fallen between two hooks.
+        self._prepare_for_task(strategy)
+        self._engine.clear()  # A second interrupt may have cut an undo short.
 
     def before_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        require_samples(strategy.experience)
-        self._take_back_if_retried(strategy.experience.dataset)
-        engine, labels = self._engine, self._host.labels
-        naming = vars(strategy.experience).get("naming")  # Only `learn` and `learning` give one.
-        infers_task = engine.infers_task if naming else self._infers_task_of(strategy.experience)
-        label = strategy.experience.task_label if naming else self._next_label(strategy, infers_task)
-        unlabelled = label == 0 and {visit["task"] for visit in engine.finished.history} == {0}
-        unlabelled = unlabelled and not self.allow_revisit and naming is None
-        combinations.check_experience(self, strategy, unlabelled, infers_task)
-        if naming is None:
-            combinations.check_stream_for(engine.finished, None if infers_task else label, not infers_task)
-        if label in engine.finished and not self.allow_revisit:
-            combinations.warn_of_training_again(self, engine.finished.name(label), strategy.experience, unlabelled)
-        experience = strategy.experience if infers_task else labels.by_task(strategy.experience)[label]
-        others = OtherPlugins(strategy)
+        engine, labels, others = self._engine, self._host.labels, OtherPlugins(strategy)
+        engine.clear()  # An error from here on is not the last task's.
+        attempt = self._attempt_at(strategy)
+        experience = strategy.experience if attempt.is_routed else labels.by_task(strategy.experience)[attempt.label]
         # Under the router, other plugins' old samples count as the new task's, so its head needs their classes too.
-        replays = infers_task and (others.read_the_head or keeps_samples(strategy))
+        replays = attempt.is_routed and (others.read_the_head or keeps_samples(strategy))
         labels.replayed = [each for visit in engine.finished.history if replays for each in visit["classes"]]
-        engine.open(label, labels.classes(experience) if engine.heads.grows else [], unlabelled, infers_task, naming)
-        self._other_plugins, self._host.preparation = others, None
-        engine.head_may_only_grow = others.read_the_head
-        self._tasks_by_experience = self._tasks_by_experience | {strategy.clock.train_exp_counter: label}
-        strategy.experience = marked_as(strategy.experience, label, strategy)
+        attempt.head_ids = labels.classes(experience) if engine.heads.grows else []
+        attempt.undo_steps.append(others.restore)
+        engine.open(attempt)
+        engine.head_may_only_grow, self._host.preparation = others.read_the_head, None
+        self._tasks_by_experience = self._tasks_by_experience | {strategy.clock.train_exp_counter: attempt.label}
+        strategy.experience = marked_as(strategy.experience, attempt.label, strategy)
         self._update_labels()
         labels.enter(strategy.experience, strategy.train_mb_size)
-        labels.default = label
+        labels.default = attempt.label
         engine.runner.start_scaling(is_users(strategy, "optimizer_step"))
 
     def after_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
@@ -111,14 +102,13 @@ class Hooks(SupervisedPlugin):
         self._engine.run(Part.after_epoch)
 
     def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._engine.end_training()
-        self._host.experiences_ended = strategy.clock.train_exp_counter + 1
-        strategy.plugins.append(
-            StoreTask(self._engine, self._confirm)
-        )  # Avalanche's loop over the plugins reaches it last.
+        """Makes STIL's bases and OSN's coded masks, and stores the task. hosting.py calls this hook last."""
+        self._engine.warn_of_late_change()
+        self._engine.commit()
+        self._endings.note_ending(self._engine.attempt)
 
     def before_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._attach(strategy).store()
+        self._attach(strategy)
 
     def after_eval_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         """Avalanche's loaders, and Replay's, take the collator from the adapted dataset."""
@@ -129,6 +119,7 @@ class Hooks(SupervisedPlugin):
     def _attach(self, strategy: Any) -> Engine:
         """Runs at every call, because loading one of Avalanche's checkpoints moves a plugin to another object."""
         combinations.check_combination(self, Hooks, strategy)
+        make_host(strategy)
         if "_engine" not in vars(self):
             runner = ModelRunner(strategy.model.to(strategy.device), strategy.device)
             groups = ParameterGroups.of(runner.heads.model, strategy.optimizer, runner.heads.rename)
@@ -137,27 +128,50 @@ class Hooks(SupervisedPlugin):
             raise InputError(f"This {type(self).__name__} holds another model's tasks. Build one for each model.")
         if "_host" not in vars(self):
             self._engine.host = self._host = AvalancheHost(strategy, self._engine.runner)
-            self._dispatcher = Dispatcher(self._engine, self._host)
+            self._dispatcher, self._endings = Dispatcher(self._engine, self._host), Endings()
         self._strategy = strategy
         self._host.follow(strategy)
         self._update_labels()
-        if getattr(strategy, "method", None) is not self:
-            override(strategy, stock.wrappers_for(self._dispatcher, self._undoing_on_error))
-        else:  # Our strategies need no wrapper, except around a `forward` with which a subclass has replaced ours.
-            override(strategy, {} if self._host.calls_model_directly else {"forward": self._dispatched})
+        override(strategy, {} if self._host.calls_model_directly else {"forward": self._dispatched})
         return self._engine
 
-    def _require_no_own_loop(self) -> None:
-        if self._engine.host is not self._host:
+    def _prepare_for_task(self, strategy: Any) -> None:
+        engine = self._attach(strategy)
+        if engine.host is not self._host:
             raise InputError("A `learning` block is still open. Leave it before you train another task.")
+        if engine.open_attempt is None:  # A run that was saved within a task goes on with it.
+            engine.clear()
+
+    def _end_training(self, may_be_loaded: bool = False) -> None:
+        self._engine.end_training(may_be_loaded)
+        self._host.experiences_ended = self._strategy.clock.train_exp_counter + 1
 
     def _dispatched(self, _forward: object) -> Any:
         return self._dispatcher.forward()
 
     def _update_labels(self) -> None:
-        engine, labels, current = self._engine, self._host.labels, self._engine.open_label or 0
+        engine, labels, current = self._engine, self._host.labels, getattr(self._engine.open_attempt, "label", 0)
         labels.forced = current if engine.infers_task else None
         labels.have_been_seen = not engine.infers_task and any([*engine.finished.store.labels, current])
+
+    def _attempt_at(self, strategy: Any) -> Attempt:
+        """Says which task the strategy's experience is, or refuses it."""
+        experience, finished = strategy.experience, self._engine.finished
+        require_samples(experience)
+        if naming := vars(experience).get("naming"):  # Only `learn` and `learning` give one.
+            attempt = Attempt(experience.task_label, naming, is_routed=self._engine.infers_task)
+            is_numbered_by_us = experience.is_numbered_by_us
+        else:
+            label = self._next_label(strategy, is_routed := self._infers_task_of(experience))
+            unlabelled = label == 0 and {visit["task"] for visit in finished.history} == {0} and not self.allow_revisit
+            naming = combinations.naming_in_stream(finished, label, experience, is_routed)
+            attempt = Attempt(label, naming, unlabelled=unlabelled, is_routed=is_routed)
+            is_numbered_by_us = is_routed or (label == 0 and not self.allow_revisit)
+        self._endings.check_new(experience.dataset if is_numbered_by_us else None, attempt, strategy.train_mb_size)
+        combinations.check_experience(self, strategy, attempt.unlabelled, attempt.is_routed)
+        if attempt.label in finished and not self.allow_revisit:
+            combinations.warn_of_training_again(self, finished.name(attempt.label), experience, attempt.unlabelled)
+        return attempt
 
     def _infers_task_of(self, experience: Any) -> bool:
         """Unless the user has chosen, the first experience's stream decides for all tasks."""
@@ -168,7 +182,7 @@ class Hooks(SupervisedPlugin):
             if engine.infers_task:
                 combinations.require_no_task_label(self, experience)
             return engine.infers_task
-        if routes := self.routes_by_itself and not self.allow_revisit and stream_lacks_task_labels(experience):
+        if routes := self.needs_task_labels and not self.allow_revisit and stream_lacks_task_labels(experience):
             combinations.announce_router(self)
         return routes
 
@@ -186,60 +200,16 @@ class Hooks(SupervisedPlugin):
             )
         return new[0]
 
-    def _take_back_if_retried(self, dataset: Any) -> None:
-        """Training the same data again after such an error is a second attempt, and must not add a second task."""
-        if self._interrupted is not None and have_same_samples(self._interrupted, dataset):
-            self._engine.take_back()
-            self._undo()
-            self._update_labels()
-        self._confirm()
-
-    def _undo(self) -> None:
-        was_stored = self._engine.can_take_back
-        self._engine.undo()
-        if self._other_plugins is not None and not was_stored:
-            self._other_plugins.restore()
-            self._other_plugins = None
-
-    def _confirm(self) -> None:
-        self._engine.confirm()
-        self._other_plugins = self._interrupted = None
-
     @contextmanager
-    def _undoing_on_error(self) -> Iterator[None]:
-        """Undoes the task in progress. One that is fully trained is stored, whatever another plugin then raises."""
+    def _ending_on_error(self) -> Iterator[None]:
+        """Undoes the task in progress, unless it has been committed, and adds to the error which of the two it is."""
         strategy = self._strategy
         with self._engine.runner.autocast_in_passes_only():
             try:
                 yield
-            except BaseException:
-                strategy.plugins[:] = [plugin for plugin in strategy.plugins if not isinstance(plugin, StoreTask)]
-                try:
-                    self._engine.store()
-                finally:
-                    if self._engine.can_take_back and self._interrupted is None and self._other_plugins is not None:
-                        self._interrupted = strategy.experience.dataset
-                        self._other_plugins.note_changes()
-                    self._undo()
-                    strategy._train_cleanup()
-                    strategy.is_training = False
+            except BaseException as error:
+                self._engine.close()
+                strategy._train_cleanup()
+                strategy.is_training = False
+                self._endings.explain(error, self._engine.attempt)
                 raise
-
-
-class StoreTask(SupervisedPlugin):
-    """Has the last `after_training_exp`, in which STIL's bases and OSN's coded masks are made. So the weights that
-    other plugins write in theirs still count. It is in the strategy's list only for that one hook.
-    """
-
-    def __init__(self, engine: Engine, confirm: Callable[[], None]) -> None:
-        super().__init__()
-        self._engine, self._confirm = engine, confirm
-
-    def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        strategy.plugins.remove(self)
-        self._engine.warn_of_late_change()
-        self._engine.store()
-        self._confirm()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SupervisedPlugin, ()  # Pickling has stored the task already, so nothing is left to do.

@@ -1,63 +1,53 @@
 """The training and evaluation loop that our strategies and the baselines share."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from avalanche.models import avalanche_forward
 from torch import Tensor
 
 from avalanche_ext.arguments import Rule, checked
 from avalanche_ext.compat.callbacks import listeners
 from avalanche_ext.compat.overrides import is_users
-from avalanche_ext.compat.pickling import pickle_by_name
 from avalanche_ext.core.seeding import private_randomness, seed_globals
-from avalanche_ext.datasets.collating import as_batch
 from avalanche_ext.datasets.experiences import as_list
 from avalanche_ext.engine.runner import ModelRunner, require_finite
 from avalanche_ext.hosts.labels import TaskLabels
 from avalanche_ext.hosts.loaders import make_loader
 from avalanche_ext.hosts.ranks import Ranks
-from avalanche_ext.inspection.heads import TaskDescription, grow
-from avalanche_ext.inspection.nests import Nest, tensors_in, to_device
+from avalanche_ext.hosts.steps import Steps
 from avalanche_ext.inspection.structure import Structure
-
-if TYPE_CHECKING:
-    from avalanche.training.templates import SupervisedTemplate as Template
-else:
-    Template = object  # A template subclass may not be passed its siblings' arguments, so this is a plain mixin.
 
 CHECK_LOSS_EVERY = 256
 _SEED = Rule("a number or None", lambda value: type(value) in (int, float, str))
 
 
-class Loop(Template):
+class Loop(Steps):
     """Goes before a SupervisedTemplate among the bases. It fetches whole batches, seeds each experience, stops on a
     NaN, and keeps evaluation from drawing random numbers or growing heads that training would see.
     """
 
-    model: torch.nn.Module
-    mbatch: Any
-    loss: Tensor
-
     def __init__(self, *, seed: int | None = None, **kwargs: Any) -> None:
         self.seed = int(torch.randint(2**31, ())) if seed is None else checked("seed", seed, _SEED)
         super().__init__(**kwargs)
-        self.runner = ModelRunner(self.model, self.device)
-        self._task_labels = TaskLabels(self.runner)
+        self._runner = ModelRunner(self.model, self.device)
+        self._task_labels = TaskLabels(self._runner)
         self._adapted: set[int] = set()
         self._listeners: dict[str, list[Any]] = {}
         self._ranks = Ranks(self.model)
         self._before_growth: Structure | None = None
 
+    @property
+    def _seed(self) -> int:
+        return self.seed
+
     def __getstate__(self) -> dict[str, Any]:
-        pickle_by_name(self.optimizer)
         return {**vars(self), "_listeners": {}, "_ranks": None}
 
     def train(self, experiences: Any, eval_streams: Any = None, **kwargs: Any) -> dict[str, Any]:
         experiences = as_list(experiences)
         ranks = Ranks(self.model)
         self.seed = ranks.first_ranks(self.seed, self.device)
-        with private_randomness(self.device), self.runner.autocast_in_passes_only(), ranks.own_exchange():
+        with private_randomness(self.device), self._runner.autocast_in_passes_only(), ranks.own_exchange():
             streams = [experiences] if eval_streams is None else list(eval_streams)
             return super().train(self._experiences_to_train(experiences), streams, **kwargs)
 
@@ -82,7 +72,7 @@ class Loop(Template):
     def _before_training_exp(self, **kwargs: Any) -> None:
         self._stop_training = False  # Left set by a stop in the last epoch, it would skip this experience.
         self._task_labels.enter(self.experience, self.train_mb_size)
-        self.runner.start_scaling(is_users(self, "optimizer_step"))
+        self._runner.start_scaling(is_users(self, "optimizer_step"))
         seed_globals(self.device, self.seed, "experience", self.clock.train_exp_counter)
         super()._before_training_exp(**kwargs)
 
@@ -99,16 +89,14 @@ class Loop(Template):
             self._before_growth.restore()
             self._before_growth = None
 
-    def model_adaptation(self, model: Any = None) -> torch.nn.Module:
-        for label, part in self._task_labels.by_task(self.experience).items() if self.runner.heads.adapts else ():
-            if self.is_training:
-                self._adapted.add(label)
-            elif label in self._adapted:
-                continue
-            elif self._before_growth is None:
-                self._before_growth = Structure(self.model)
-            grow(self.model, TaskDescription(label, self._task_labels.classes(part), part), self.device, self.seed)
-        return self.model.to(self.device)
+    def _tasks_to_adapt_to(self) -> dict[int, Any]:
+        tasks = super()._tasks_to_adapt_to()
+        if self.is_training:
+            self._adapted.update(tasks)
+            return tasks
+        if self._before_growth is None and tasks.keys() - self._adapted:
+            self._before_growth = Structure(self.model)
+        return {label: part for label, part in tasks.items() if label not in self._adapted}
 
     def make_train_dataloader(self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any) -> None:
         self.dataloader = self._loader(self.train_mb_size, shuffle, drop_last, kwargs, Ranks(self.model))
@@ -122,27 +110,6 @@ class Loop(Template):
         options = {key: given[key] for key in ("num_workers", "pin_memory", "persistent_workers") if key in given}
         options = self._obtain_common_dataloader_parameters(**options)
         return make_loader(self.adapted_dataset, batch_size, shuffle, drop_last, ranks, **options)
-
-    def _unpack_minibatch(self) -> None:
-        self.mbatch = as_batch(self.mbatch, self._task_labels.default)
-        tasks = self._task_labels.of(self.mbatch)  # while the labels are still on the host
-        is_in_place = self.device.type == "cpu" and all(tensor.is_cpu for tensor in tensors_in(self.mbatch))
-        if not is_in_place or isinstance(self.mbatch, tuple):
-            self.mbatch = to_device(list(self.mbatch), self.device, non_blocking=self.device.type == "cuda")
-        self._task_labels.remember(self.mbatch, tasks)
-
-    def forward(self) -> Nest:
-        runner, tasks = self.runner, self._task_labels.of(self.mbatch)
-        if len(tasks) == 1:
-            outputs = runner.run(self.model, self.mb_x, tasks[0], self.mb_y if self._criterion is None else None)
-        else:
-            with runner.autocast():
-                outputs = avalanche_forward(self.model, self.mb_x, self.mb_task_id)
-        return outputs if self.is_training else runner.pad_logits(outputs, self.mb_y)
-
-    def criterion(self) -> Tensor:
-        with self.runner.autocast():
-            return super().criterion()
 
     def training_epoch(self, **kwargs: Any) -> None:
         self._listeners = listeners(self.plugins)
@@ -164,12 +131,6 @@ class Loop(Template):
         if bad_share == 1 and len(losses) > 1:  # Under float16 such steps are skipped, so the weights stay finite.
             require_finite(task, losses)
 
-    def backward(self) -> None:
-        self.runner.scaling.backward(self.loss, self.retain_graph)
-
-    def optimizer_step(self) -> None:
-        self.runner.scaling.step(self.optimizer, super().optimizer_step)
-
     def _notify(self, event: str, kwargs: dict[str, Any]) -> None:
         for callback in self._listeners[event]:
             callback(self, **kwargs)
@@ -187,9 +148,8 @@ class Loop(Template):
         self._notify("before_backward", kwargs)
 
     def _after_backward(self, **kwargs: Any) -> None:
-        self._ranks.average_gradients(self.optimizer)  # here, since a subclass may have a `backward` of its own
-        self.runner.scaling.unscale(self.optimizer)
-        self._notify("after_backward", kwargs)
+        self._ranks.average_gradients(self.optimizer)
+        super()._after_backward(**kwargs)
 
     def _before_update(self, **kwargs: Any) -> None:
         self._notify("before_update", kwargs)

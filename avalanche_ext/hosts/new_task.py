@@ -2,49 +2,115 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 from avalanche.benchmarks.scenarios import DatasetExperience, EagerCLStream
 from avalanche.core import SupervisedPlugin
 from avalanche.logging import InteractiveLogger
-from torch import nn
 from tqdm import tqdm
 
-from avalanche_ext.datasets.plain import Numbered, OnPlainSamples, extended, labels_of, with_task_label
-from avalanche_ext.engine.engine import Naming
+from avalanche_ext.datasets.plain import Numbered, OnPlainSamples, labels_of, with_task_label
+from avalanche_ext.engine.attempt import Naming
+from avalanche_ext.engine.engine import Engine
 from avalanche_ext.engine.head_size import has_one_output
 from avalanche_ext.errors import InputError, require
+from avalanche_ext.inspection.classes import MAX_CLASS_ID, Classes, Label, spelling
 from avalanche_ext.inspection.targets import Targets
-from avalanche_ext.serving.finished import FinishedTasks, Label
+from avalanche_ext.serving.finished import FinishedTasks
 
 
 def experience_of(
     strategy: Any, dataset: Any, task: Label | None, collate_fn: Callable[..., Any] | None, in_own_loop: bool
 ) -> tuple[DatasetExperience, Any]:
     """The experience, and the user's dataset with each label as the number of its column."""
-    strategy.method._attach(strategy)
-    finished, infers_task = strategy.method._finished, strategy.method._engine.infers_task
+    engine, finished = strategy.method._attach(strategy), strategy._committed()
     label, name = _label_and_name(finished, task)
-    if infers_task and label in finished:
+    if engine.infers_task and label in finished:
         raise InputError(f"With infer_task, task {task!r} cannot be trained further. Call forget({task!r}) first.")
-    targets, labels, classes = Targets(strategy._criterion), labels_of(dataset), None
-    is_regression = targets.need_tensors and not isinstance(targets.criterion, nn.CrossEntropyLoss | nn.NLLLoss | None)
-    engine = strategy.method._engine
-    is_score = labels is not None and not isinstance(labels[0], str) and has_one_output(engine.heads, engine.plan)
-    if labels is not None and not is_regression and not is_score:
-        # Without task labels all tasks' logits are mixed, so they all share one list of classes.
-        has_classes = bool(finished.store.tasks) if infers_task else label in finished
-        known = finished.classes(None if infers_task else label) if has_classes else []
-        classes = extended(known, labels, targets.ignored, as_they_are=in_own_loop)
-        dataset = Numbered(dataset, labels, classes)
-    labelled = with_task_label(
-        dataset, label, collate_fn and OnPlainSamples(collate_fn), dataset.targets if classes else None
-    )
+    classes, columns = _classes_and_columns(engine, label, labels_of(dataset), in_own_loop, collate_fn is not None)
+    dataset = dataset if columns is None else Numbered(dataset, columns)
+    labelled = with_task_label(dataset, label, collate_fn and OnPlainSamples(collate_fn), columns)
     experience = EagerCLStream("train", [DatasetExperience(dataset=labelled)])[0]
-    experience.current_experience = len(finished.history)
+    experience.current_experience, experience.is_numbered_by_us = len(finished.history), task is None
     vars(experience).update(task_label=label, task_labels=[label], naming=Naming(name, classes))
     return experience, dataset
+
+
+def _classes_and_columns(
+    engine: Engine, task: int, given: list[Any] | None, in_own_loop: bool, is_collated: bool
+) -> tuple[Classes, list[int | None] | None]:
+    """The task's classes, and each sample's column. There are none if the targets are scores, or to be regressed."""
+    targets, is_single = engine.host.targets, has_one_output(engine.heads, engine.plan)
+    if given is None or (targets.need_tensors and targets.criterion is not None and not targets.wants_class_ids):
+        return Classes(), None
+    are_numbers, by_cross_entropy = not isinstance(given[0], str), targets.wants_class_ids and not in_own_loop
+    if are_numbers and is_single and not by_cross_entropy:
+        return Classes(), None
+    if any(isinstance(each, float) for each in given):
+        if (odd := next((each for each in given if each % 1), None)) and by_cross_entropy and not is_collated:
+            raise InputError(f"A sample has the label {odd}, which is no class. To regress, pass a loss such as MSE.")
+        if odd or not targets.need_tensors:
+            return Classes(), None
+        given = list(map(int, given))
+    labels = {each for each in set(given) if spelling(each) != str(targets.ignored)}
+    known = _known_classes(engine, task) or _classes_of_model(engine.own_classes, labels, in_own_loop)
+    if are_numbers and is_single:  # The model may score choices one by one, and those cannot be renumbered.
+        known = known.extended(range(2 if max(given) > MAX_CLASS_ID else max(2, max(given) + 1)))
+    classes = _extended(known, labels, targets, in_own_loop)
+    columns = {each: classes.column(each) for each in labels}
+    return classes, [columns.get(each, targets.ignored) for each in given]
+
+
+def _known_classes(engine: Engine, label: int) -> Classes | None:
+    """A task that returns keeps its columns. Under the router all tasks' logits are mixed, so they share theirs."""
+    finished, is_routed = engine.finished, engine.infers_task
+    if label not in finished and not (is_routed and finished.store.tasks):
+        return None
+    known = finished.shared_classes() if is_routed else finished.outlines[label].classes
+    return replace(known, labels=tuple(finished.classes(None if is_routed else label)))
+
+
+def _classes_of_model(own: Classes, labels: set[Label], in_own_loop: bool) -> Classes:
+    """The classes that the model's config names, if the labels are among them: by name, or as their numbers."""
+    named = {column: each for each in labels if (column := own.column(each)) is not None} if own.labels else {}
+    are_numbers = not any(isinstance(each, str) for each in labels)
+    if named and (not are_numbers or (len(named) == len(labels) and not in_own_loop)):
+        return Classes(tuple(named.get(column, each) for column, each in enumerate(own.labels)))
+    # A few small numbers are far more likely a new task than the first of a model's thousand classes.
+    if are_numbers and labels <= set(range(len(own.labels))) and 2 * len(labels) > len(own.labels):
+        return Classes(tuple(range(len(own.labels))), tuple(own.titles))
+    return Classes()
+
+
+def _extended(known: Classes, labels: set[Any], targets: Targets, in_own_loop: bool) -> Classes:
+    """A user's own loop, and a criterion's `weight`, take a whole number for a column. So there it stays one."""
+    weight = getattr(targets.criterion, "weight", None) if targets.wants_class_ids else None
+    if labels and not any(isinstance(each, str) for each in labels):
+        low, high = min(labels), max(labels)
+        can_stay = low >= 0 and high <= MAX_CLASS_ID and known.are_numbered
+        if in_own_loop and not can_stay:
+            raise InputError(
+                f"In your own loop, whole-number labels are the logits' columns, and {low} to {high} cannot be. Give "
+                "the labels as text, and train on the dataset that `learning` returns."
+            )
+        if weight is not None and can_stay and high < len(weight):
+            labels = set(range(len(weight)))
+        elif in_own_loop:
+            labels = set(range(high + 1))
+    classes, ignored = known.extended(labels), targets.ignored
+    if len(classes.labels) < 2:
+        raise InputError(f"A task needs at least two classes, and this one has {list(classes.labels)}. Add another.")
+    if len(known.labels) <= ignored < len(classes.labels) and classes.labels[ignored] != ignored:
+        # The criterion would ignore the class in that column, so the ignored label takes it.
+        classes = replace(classes, labels=(*classes.labels[:ignored], ignored, *classes.labels[ignored:]))
+    if weight is not None and len(weight) != len(classes.labels) and not in_own_loop:
+        raise InputError(
+            f"The criterion has {len(weight)} weights, and this task has the {len(classes.labels)} classes "
+            f"{list(classes.labels[:10])}. Give it one weight for each, in that order."
+        )
+    return classes
 
 
 def _label_and_name(finished: FinishedTasks, task: Any) -> tuple[int, str | None]:

@@ -29,7 +29,6 @@ class OtherPlugins:
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
         self._saved: list[tuple[Any, Any]] = []  # each container or tensor, and its copy
-        self._changed_keys: dict[int, set[Any]] = {}
         self._cumulative = strategy.dataset if isinstance(strategy, training.Cumulative) else None
         for plugin in strategy.plugins:
             if _is_avalanches(plugin) and not isinstance(plugin, _LEFT_ALONE):
@@ -58,21 +57,9 @@ class OtherPlugins:
             for plugin in found
         )
 
-    def note_changes(self) -> None:
-        """Limits a later `restore` to what has changed so far. The user may set other attributes before then."""
-        for live, saved in self._saved:
-            if isinstance(live, dict):
-                keys = live.keys() | saved.keys()
-                self._changed_keys[id(live)] = {key for key in keys if live.get(key, self) is not saved.get(key, self)}
-
     def restore(self) -> None:
         for live, saved in self._saved:
-            if isinstance(live, dict):
-                keys = self._changed_keys.get(id(live), live.keys() | saved.keys())
-                for key in keys - saved.keys():
-                    live.pop(key, None)
-                live.update({key: value for key, value in saved.items() if key in keys})
-            elif isinstance(live, Tensor):
+            if isinstance(live, Tensor):
                 live.copy_(saved)
             elif isinstance(live, list):
                 live[:] = saved
@@ -164,10 +151,10 @@ def _forget_in_gem(plugin: Any, experiences: list[int]) -> None:
     forgotten = [plugin.memory_x[experience] for experience in experiences if experience in plugin.memory_x]
     places = [at for at, x in plugin.memory_x.items() if any(x is own for own in forgotten)]
     other = next((at for at in plugin.memory_x if at not in places), None)
-    if places and other is None:
+    if experiences and other is None:
         raise InputError("GEM cannot go on without any memory, so the last task must stay. Build a new strategy.")
-    for memory in (plugin.memory_x, plugin.memory_y, plugin.memory_tid):
-        memory.update(dict.fromkeys(places, memory[other]))
+    for memory in (plugin.memory_x, plugin.memory_y, plugin.memory_tid) if experiences else ():
+        memory.update(dict.fromkeys([*places, *experiences], memory[other]))
 
 
 def _forget_in_agem(plugin: Any, task: int, infers_task: bool) -> None:

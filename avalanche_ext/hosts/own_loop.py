@@ -138,7 +138,7 @@ def learning(strategy: Any, experience: Any, steps: int | None) -> Iterator[None
     host = OwnLoopHost(strategy, engine, steps)
     try:
         with (
-            method._undoing_on_error(),
+            method._ending_on_error(),
             private_randomness(strategy.device, strategy.seed, "experience", strategy.clock.train_exp_counter),
         ):
             strategy.experience, strategy.is_training = experience, True
@@ -154,12 +154,10 @@ def learning(strategy: Any, experience: Any, steps: int | None) -> Iterator[None
             with host.following_steps():
                 yield
         except BaseException:
-            with method._undoing_on_error():
+            with method._ending_on_error():
                 raise
-        with method._undoing_on_error(), private_randomness(strategy.device, strategy.seed, "storing"):
-            _store(engine, was_loaded=host.position[0] == 0 and engine.weight_norms() != start)
-            method._confirm()
-        strategy.clock.train_exp_counter += 1
+        with method._ending_on_error(), private_randomness(strategy.device, strategy.seed, "storing"):
+            _store(strategy, engine, was_loaded=host.position[0] == 0 and engine.weight_norms() != start)
     finally:
         engine.host, strategy.is_training = method._host, False
         strategy._train_cleanup()
@@ -175,14 +173,15 @@ def _warn_of_missing_parts(engine: Engine) -> None:
         )
 
 
-def _store(engine: Engine, was_loaded: bool) -> None:
+def _store(strategy: Any, engine: Engine, was_loaded: bool) -> None:
     """Weights that were loaded had no steps in which to get used to a mask, a projection or rounding."""
     task = engine.task
     assert task is not None
     batch = task.data.sample(COMPARED_SAMPLES) if was_loaded else None
     loaded = logits_of(task.trial().outputs(batch)) if batch else None
-    engine.end_training(may_be_loaded=was_loaded)
-    engine.store()
+    strategy.method._end_training(may_be_loaded=was_loaded)
+    strategy.clock.after_training_exp(strategy)
+    strategy.method.after_training_exp(strategy)
     if batch and loaded is not None:
         change = (logits_of(task.trial().outputs(batch)) - loaded).square().mean().sqrt() / loaded.std()
         if change > MAX_LOSS_FROM_STORING:

@@ -139,6 +139,14 @@ def grow(model: nn.Module, task: TaskDescription, device: torch.device, seed: in
     model.to(device)
 
 
+def class_names(model: nn.Module) -> list[str]:
+    """What a Hugging Face model's config calls its outputs. Names such as LABEL_0 only say that it has none."""
+    configs = (vars(module).get("config") for module in model.modules())
+    named: Any = next(filter(None, (getattr(config, "id2label", None) for config in configs)), {})
+    names = [str(named[column]) for column in sorted(named, key=int)]
+    return [] if all(name == f"LABEL_{column}" for column, name in enumerate(names)) else names
+
+
 def name_classes(model: nn.Module, classes: Sequence[object]) -> None:
     """A Hugging Face model computes its loss from its own record of the classes, and `save_pretrained` writes that."""
     names = dict(enumerate(map(str, classes)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from enum import StrEnum
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,7 @@ class Plan(TypedDict):
     order: list[str]  # modules, as first called
     pretrained: bool
     initial: Values
+    classes: NotRequired[list[str]]  # the names in its config
 
 
 def make_plan(model: NamedTensors, run: Callable[[], Any], heads: Collection[str], trained: Collection[str]) -> Plan:

@@ -56,6 +56,16 @@ class Targets:
     def are_classes(self, y: Nest) -> bool:
         return self.kind(y) == Kind.CLASSES
 
+    def are_soft(self, y: Nest) -> bool:
+        """Whether each row gives the probabilities of classes."""
+        is_table = isinstance(y, Tensor) and y.is_floating_point() and y.dim() == 2 and y.shape[1] > 1
+        reads_classes = isinstance(self.criterion, nn.CrossEntropyLoss | nn.KLDivLoss) or not self.need_tensors
+        return is_table and reads_classes and bool(((y >= 0).all(1) & ((y.sum(1) - 1).abs() < 0.01)).all())
+
+    @property
+    def wants_class_ids(self) -> bool:
+        return isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
+
     def counted(self, y: Tensor) -> Tensor:
         """False where a class id is the one that the criterion ignores."""
         return y != self.ignored
@@ -71,7 +81,7 @@ class Targets:
 
     def for_torchs_loss(self, logits: Tensor, y: Nest) -> tuple[Tensor, Nest]:
         """Torch's losses want the classes along the second axis, and a model of text has them along the last."""
-        if isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
+        if self.wants_class_ids:
             scores, wanted = self.aligned(logits, y)
             if self.kind(wanted) == Kind.TOKENS and self.class_axis(scores, wanted) == -1:
                 return scores.movedim(-1, 1), wanted
@@ -80,11 +90,11 @@ class Targets:
     def require_outputs_for(self, y: Nest, outputs: Nest) -> None:
         """Raises InputError if `y` has a class for which the model has no output."""
         logits = logits_of(outputs)
-        is_torchs = self.criterion is None or isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
-        if is_torchs and self.kind(y) in (Kind.CLASSES, Kind.TOKENS):
+        if (self.criterion is None or self.wants_class_ids) and self.kind(y) in (Kind.CLASSES, Kind.TOKENS):
             logits, y = self.aligned(logits, y)
             width = logits.shape[axis] if (axis := self.class_axis(logits, y)) else 1
-            if width > 1 and (odd := y[self.counted(y) & ((y < 0) | (y >= width))]).numel():
+            odd = y[self.counted(y) & ((y < 0) | (y >= width))]
+            if odd.numel() and (width > 1 or (axis and self.wants_class_ids)):
                 raise InputError(
                     f"A sample has the class {int(odd[0])}, but the model has outputs only for the classes 0 to "
                     f"{width - 1}. Widen its last layer, or number the classes from 0."
@@ -111,7 +121,7 @@ class Targets:
         if logits.dim() < 2 or not axes:
             return None
         # Both axes fit if there are as many tokens as classes. Torch takes the second, and text models the last.
-        is_torchs = isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss) and not hasattr(self.model, "config")
+        is_torchs = self.wants_class_ids and not hasattr(self.model, "config")
         return axes[0] if is_torchs or logits.dim() > 3 else axes[-1]
 
     def _kind_per_output(self, y: Tensor) -> Kind:

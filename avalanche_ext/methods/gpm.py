@@ -8,37 +8,41 @@ It is STIL's bases and projection, without the detector and the transfer. We dep
   weights, and move them with later changes of the weights (stil/batch_norm.py).
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Unpack
 
 from avalanche_ext.arguments import Count, Flag, SharePerLayer
 from avalanche_ext.engine.part import Part
-from avalanche_ext.hosts.plugin import MethodPlugin
-from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
+from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.methods.statistics import FitStatistics
 from avalanche_ext.methods.stil.bases import Bases, EnergyStep
 from avalanche_ext.methods.stil.batch_norm import FrozenNorms, RefreshStatistics
 from avalanche_ext.methods.stil.projection import OrthogonalSteps
+from avalanche_ext.search import ADAM, SGD, SGD_FAST, trials
 
 
-@dataclass(kw_only=True, eq=False)
-class GPMPlugin(MethodPlugin):
-    """GPM as a plugin for Avalanche's own strategies. `GPM` describes the arguments."""
-
+@dataclass(kw_only=True, init=False, eq=False, repr=False)
+class GPMArguments(Arguments):
     energy: SharePerLayer = 0.95
     energy_step: EnergyStep = 0
     centred: Flag = True
     basis_samples: Count = 1000
 
-    works_without_labels, routes_by_itself = True, False
+
+@dataclass(kw_only=True, eq=False)
+class GPMPlugin(GPMArguments, MethodPlugin):
+    """GPM as a plugin for Avalanche's own strategies. `GPM` describes the arguments."""
+
+    paper, needs_task_labels, can_be_one_network = "stil-paper", False, True
+    search = trials([SGD, ADAM, SGD, ADAM, SGD_FAST, SGD], energy=[0.95, 0.95, 0.9, 0.9, 0.95, 0.98])
 
     def parts(self) -> list[Part]:
         bases = Bases(self.energy, self.energy_step, self.basis_samples, self.centred)
         return [FrozenNorms(), bases, OrthogonalSteps(bases), FitStatistics(), RefreshStatistics()]
 
 
-class GPM(ContinualStrategy):
+@dataclass(kw_only=True, eq=False, repr=False)
+class GPM(GPMArguments, ContinualStrategy):
     """Gradient Projection Memory (Saha, Garg and Roy, 2021): steps stay out of earlier tasks' input subspaces.
 
     :param energy: The share of a layer's input energy that is protected. A list gives one per layer.
@@ -49,14 +53,3 @@ class GPM(ContinualStrategy):
     """
 
     plugin_type = GPMPlugin
-
-    def __init__(
-        self,
-        *,
-        energy: float | Sequence[float] = 0.95,
-        energy_step: float = 0,
-        centred: bool = True,
-        basis_samples: int = 1000,
-        **common: Unpack[CommonArguments],
-    ) -> None:
-        super().__init__(method_arguments=locals(), **common)

@@ -1,13 +1,12 @@
 """ONE: a separate network per task. It forgets nothing and shares nothing, so other methods are measured against it."""
 
 from dataclasses import dataclass
-from typing import Unpack
 
 from avalanche_ext.arguments import Flag
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
-from avalanche_ext.hosts.plugin import MethodPlugin
-from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
+from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.inspection.roles import Role
 
 
@@ -33,21 +32,22 @@ def inheritable(task: CurrentTask) -> list[str]:
     return [name for name in task.tensors if name not in task.frozen and task.role(name) != Role.CLASSES]
 
 
-@dataclass(kw_only=True, eq=False)
-class ONEPlugin(MethodPlugin):
+@dataclass(kw_only=True, init=False, eq=False, repr=False)
+class ONEArguments(Arguments):
     warm_start: Flag = False
 
+
+@dataclass(kw_only=True, eq=False)
+class ONEPlugin(ONEArguments, MethodPlugin):
     def parts(self) -> list[Part]:
         return [WarmStart() if self.warm_start else FreshStart()]
 
 
-class ONE(ContinualStrategy):
+@dataclass(kw_only=True, eq=False, repr=False)
+class ONE(ONEArguments, ContinualStrategy):
     """A separate network per task, each trained from the model's initial weights.
 
     :param warm_start: Fine-tune a copy of the previous task's network, head included.
     """
 
     plugin_type = ONEPlugin
-
-    def __init__(self, *, warm_start: bool = False, **common: Unpack[CommonArguments]) -> None:
-        super().__init__(method_arguments=locals(), **common)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_ext.errors import InputError
-from avalanche_ext.models.layers import AveragePool, Dropout, DroppedMaxPool, ResponseNorm
+from avalanche_ext.models.layers import AveragePool, DroppedMaxPool, ResponseNorm
 
 
 def mlp(input_shape: Sequence[int], classes: int, width: float = 1) -> nn.Sequential:
@@ -37,7 +37,7 @@ def alexnet(input_shape: Sequence[int], classes: int, width: float = 1) -> nn.Se
     features = _flatten(layers, input_shape)
     for _ in range(2):
         linear = nn.Linear(features, features := _scaled(2048, width), bias=False)
-        layers += [linear, nn.BatchNorm1d(features), nn.ReLU(), Dropout(0.5)]
+        layers += [linear, nn.BatchNorm1d(features), nn.ReLU(), nn.Dropout(0.5)]
     return _network(layers, features, classes)
 
 

@@ -5,18 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-
-class Dropout(nn.Dropout):
-    """Draws 16 random bits per value. On a CPU, torch's own dropout takes a third of AlexNet's step."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self.p == 1:
-            return super().forward(input)
-        return input * _survivors(input, self.p).mul_(1 / (1 - self.p))
+Dropout = nn.Dropout  # Checkpoints of version 0.3 and earlier name it here.
 
 
 def _survivors(x: Tensor, p: float) -> Tensor:
-    """Ones and, with probability `p`, zeros, laid out as `x`."""
+    """Ones and, with probability `p`, zeros, laid out as `x`. A CPU draws 16 bits per value far sooner than floats."""
     kept = torch.empty_like(x)
     if not x.is_cpu:
         return kept.bernoulli_(1 - p)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from avalanche_ext.core.tree import stored_bytes
+from avalanche_ext.inspection.classes import Classes
 from avalanche_ext.serving.files import reading
 from avalanche_ext.store.encodings import Encoding, Rounded
 from avalanche_ext.store.tasks import Store
@@ -53,6 +54,6 @@ def _maker(encoding: Encoding, label: int) -> int | None:
 
 
 def _listed(task: dict[str, Any]) -> str:
-    classes = list(map(str, task.get("classes") or ()))
+    classes = Classes.from_tree(task).titles
     more = f" and {len(classes) - MAX_CLASSES_SHOWN} more" * (len(classes) > MAX_CLASSES_SHOWN)
     return ", ".join(classes[:MAX_CLASSES_SHOWN]) + more if classes else "not named"

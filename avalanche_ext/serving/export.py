@@ -49,15 +49,15 @@ def standalone(finished: FinishedTasks, task: int) -> nn.Module:
 def _columns_to_keep(finished: FinishedTasks, task: int, model: nn.Module) -> int | None:
     """The number of the task's classes, if its head has outputs to spare that we can cut off."""
     outline = finished.outlines[task]
-    if outline.classes is None:
+    if not (titles := outline.classes.titles):
         return None
     outputs = finished.call(model, made_up(outline.inputs, finished.store.device), task)
-    if logits_of(outputs).shape[1] == len(outline.classes):
-        name_classes(model, outline.classes)
+    if logits_of(outputs).shape[1] == len(titles):
+        name_classes(model, titles)
     elif isinstance(outputs, Tensor):
-        return len(outline.classes)
+        return len(titles)
     else:
-        warnings.warn(f"Only the first {len(outline.classes)} logits of this model are classes.", stacklevel=5)
+        warnings.warn(f"Only the first {len(titles)} logits of this model are classes.", stacklevel=5)
     return None
 
 

@@ -82,7 +82,7 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
         if heads.grows:
             grow(heads.model, TaskDescription(task, visit["classes"]), device, seed=None)
         if task in store and visit is last_visit[task]:
-            outlines[task] = Outline(shared[task] if task in shared else modules_of(task), **tree["tasks"][task])
+            outlines[task] = Outline.from_tree(shared.get(task) or modules_of(task), tree["tasks"][task])
             _check_tensors(store, task, outlines[task], heads)
     if extra := [name for name in outlines[store.labels[-1]].model if not any(name in t for t in store.tasks.values())]:
         raise StateFileError(f"the file lacks {', '.join(extra[:5])}. {_FIX}")
@@ -137,7 +137,7 @@ def _check_tensors(store: Store, task: int, outline: Outline, heads: Heads) -> N
         (shape, dtype), here = encoding.form(store), list(model[name].shape)
         has_grown = heads.in_head(name) and shape[:1] <= here[:1] and shape[1:] == here[1:]
         others = (kept[name].form(store)[0] for kept in store.tasks.values() if name in kept)
-        has_own_classes = outline.classes is not None and shape[1:] == here[1:]
+        has_own_classes = outline.classes.labels and shape[1:] == here[1:]
         fits = shape == here or has_grown or has_own_classes or name in model.buffers or here in others
         if dtype != model[name].dtype or not fits:
             there = f"{tuple(shape)} {dtype}"

@@ -16,6 +16,7 @@ from avalanche_ext.errors import InputError, UnsafeModelError, refusal_of
 from avalanche_ext.inspection.attributes import Attributes
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.capture import embeddings
+from avalanche_ext.inspection.classes import Classes, Label
 from avalanche_ext.inspection.copies import rewritten_tensors, with_values
 from avalanche_ext.inspection.nests import Nest, logits_of, merge, row_count, take_rows, to_device
 from avalanche_ext.inspection.tensors import NamedTensors
@@ -26,8 +27,6 @@ from avalanche_ext.store.cache import MODELS
 from avalanche_ext.store.tasks import Store
 
 MAX_IDLE, MAX_LISTED = 256, 20
-
-Label = int | str  # of a task or of a class, as users give it
 
 
 class Visit(TypedDict):
@@ -44,7 +43,14 @@ class Outline(NamedTuple):
     inputs: Form
     attributes: Attributes  # those that differ from the first task's, for the file
     name: str | None = None
-    classes: list[Label] | None = None  # what its logits' columns stand for, if the user has said
+    classes: Classes = Classes()
+
+    @staticmethod
+    def from_tree(model: NamedTensors, tree: dict[str, Any]) -> "Outline":
+        return Outline(model, tree["inputs"], tree["attributes"], tree.get("name"), Classes.from_tree(tree))
+
+    def tree(self) -> dict[str, Any]:
+        return {"inputs": self.inputs, "attributes": self.attributes, "name": self.name, **self.classes.tree()}
 
 
 class _Network(NamedTuple):
@@ -108,10 +114,15 @@ class FinishedTasks:
         if task is None and self.router is not None:
             return max(map(self.classes, self.store.labels), key=len)
         outline = self.outlines[label := self.label(task)]
-        if outline.classes is not None:
-            return list(outline.classes)
+        if outline.classes.labels:
+            return list(outline.classes.labels)
         logits = self._logits(made_up(outline.inputs, self.store.device), label)
         return list(range(logits.shape[-1 if logits.dim() < 4 else 1]))
+
+    def shared_classes(self) -> Classes:
+        """Under the router, each task's labels begin with those of the tasks before it."""
+        every = (outline.classes for outline in self.outlines.values())
+        return max(every, key=lambda classes: len(classes.labels), default=Classes())
 
     def predict(self, x: Nest, task: object) -> Tensor:
         """The logits under one task, or under one task per row. With no task, log-probabilities of all classes."""
@@ -174,14 +185,14 @@ class FinishedTasks:
 
     def whole_tree(self) -> dict[str, Any]:
         """As a state file holds it."""
-        tasks = {task: dict(zip(kept._fields[1:], kept[1:], strict=True)) for task, kept in self.outlines.items()}
+        tasks = {task: outline.tree() for task, outline in self.outlines.items()}
         rest = {"history": self.history, "tasks": tasks, "attributes": self.attributes, "checks": self.fingerprints}
         return self.tree() | rest
 
     def _logits(self, x: Nest, task: int) -> Tensor:
         with self.network(task) as model, torch.no_grad():
             logits = logits_of(self.call(model, x, task))
-        classes = self.outlines[task].classes  # A head that we cannot resize may have outputs to spare.
+        classes = self.outlines[task].classes.labels  # A head that we cannot resize may have outputs to spare.
         return logits[:, : len(classes)] if classes and logits.dim() == 2 else logits
 
     @contextmanager

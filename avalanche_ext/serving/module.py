@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from avalanche_ext.core.tree import map_leaves
 from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.classes import Label
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.serving import files
 from avalanche_ext.serving.export import standalone
-from avalanche_ext.serving.finished import FinishedTasks, Label
+from avalanche_ext.serving.finished import FinishedTasks
 from avalanche_ext.serving.router import Router
 from avalanche_ext.store.tasks import Store
 

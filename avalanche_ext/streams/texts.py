@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from avalanche_ext.datasets.batches import WholeBatchDataset
 from avalanche_ext.errors import InputError, require, unknown
+from avalanche_ext.inspection.classes import spelling
 from avalanche_ext.streams.checks import compare_classes
 from avalanche_ext.streams.image_files import natural_key
 from avalanche_ext.streams.own_data import SPLITS, deal, set_test_aside
@@ -143,10 +144,11 @@ def _with_test(splits: Rows, source: object) -> Rows:
 
 
 def _sorted(names: set[str] | dict[str, Rows], kind: str) -> list[str]:
-    ordered = sorted(names, key=natural_key)
-    for name, other in zip(ordered, ordered[1:], strict=False):
-        if name.casefold() == other.casefold():
-            raise InputError(f"{name!r} and {other!r} differ only in case. Spell a {kind} alike on every line.")
+    ordered, first_spelt = sorted(names, key=natural_key), dict[str, str]()
+    for name in ordered:
+        if (other := first_spelt.setdefault(spelling(name).casefold(), name)) != name:
+            cause = "case" if name.casefold() == other.casefold() else "spelling"
+            raise InputError(f"{other!r} and {name!r} differ only in {cause}. Spell a {kind} alike on every line.")
     return ordered
 
 

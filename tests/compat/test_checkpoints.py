@@ -82,7 +82,7 @@ def test_a_checkpoint_names_no_file_that_might_move(make):
     save_checkpoint(strategy, file)
     codes = pickletools.genops(zipfile.ZipFile(file).read("archive/data.pkl"))
     named = {name for code, name, _ in codes if code.name == "GLOBAL" and name.startswith("avalanche_ext")}
-    pinned = {"pickling _blank", "pickling _blank_public", "overrides _Override"}
+    pinned = {"pickling _blank_public"}
     assert named and named <= {f"avalanche_ext.compat.{name}" for name in pinned}
 
 
@@ -118,3 +118,9 @@ def test_a_users_own_part_keeps_its_state_and_can_start_afresh(duplicate):
     assert part.state == {"tasks": [4]}
     twin.forget(4)
     assert part.state == {"tasks": []}
+
+
+def test_only_an_unpickler_finds_the_removed_modules():
+    with pytest.raises(ImportError):
+        from avalanche_ext.parts.own_parts import Anything  # noqa: F401
+    assert pickle.loads(b"cavalanche_ext.parts.starts\nBestStart\n.").__name__ == "BestStart"

@@ -8,6 +8,7 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
 from avalanche_ext import WSN
+from avalanche_ext.engine.attempt import Attempt
 from avalanche_ext.engine.engine import Engine
 from avalanche_ext.engine.optimizers import ParameterGroups
 from avalanche_ext.engine.part import Part, PartList
@@ -33,7 +34,7 @@ class PlainLoop:
 
     def learn(self, label, x, y):
         engine, self.dataset, self.batch, self.position = self.engine, dataset(x, y), [x, y], (0, 0)
-        engine.open(label, classes=[], unlabelled=False, infers_task=False, naming=None)
+        engine.open(Attempt(label))
         engine.choose_data()
         engine.begin(pretrained=None)
         for step in range(1, 41):
@@ -49,7 +50,7 @@ class PlainLoop:
             engine.run(Part.after_step)
             self.position = step, step
         engine.end_training()
-        engine.store()
+        engine.commit()
 
     def prepared(self, batch):
         return batch

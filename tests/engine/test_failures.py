@@ -47,7 +47,8 @@ def test_running_out_of_memory_at_any_call_is_raised_and_a_retry_gives_the_same_
         else:
             break
         kept.append(1 in strategy.finished_tasks())
-        strategy.train(second)
+        if not kept[-1]:
+            strategy.train(second)
         assert same_predictions(strategy, reference, (0, 1))
     assert Hungry.calls_left == 1  # It ended only once the failure lay past the last call.
     assert not kept[0] and kept[-3:] == [True] * 3  # A failure in the last checks does not cost the trained task.

@@ -22,7 +22,7 @@ def test_tasks_are_learnt_although_the_first_steps_overflow(kind, monkeypatch):
         before = strategy.predict(x := data_of(first)[0], 0)
         strategy.train(second)
         assert kind not in EXACT or torch.equal(strategy.predict(x, 0), before)
-    assert strategy.runner.scaling._scaler.get_scale() < 2**24
+    assert strategy._runner.scaling._scaler.get_scale() < 2**24
     assert min(accuracy(strategy, first, 0), accuracy(strategy, second, 1)) > 0.9
 
 

@@ -88,6 +88,7 @@ class Walk:
         if label is None:
             label = self.draws.choice([label for label in range(20) if label not in self.logits])
         x, y = blobs(self.draws.randrange(3), 32, first_class=self.draws.randrange(5))
+        x += self.draws.random() / 100  # After an error, the very same samples would be refused.
         data = stream(dataset(x, self.encode(y), 0 if self.method.infer_task else label, targets=False))
         if interrupt_at is not None:
             self.strategy.plugins[1].at = interrupt_at
@@ -96,7 +97,8 @@ class Walk:
             self.strategy.plugins[1].at = None
             if interrupt_at != "end":
                 return
-        self.strategy.train(data)
+        else:
+            self.strategy.train(data)
         *others, latest = self.method.finished_tasks()
         assert set(others) == self.logits.keys() - {latest} and (self.method.infer_task or latest == label)
         assert not (self.method.infer_task and latest in self.logits)

@@ -6,7 +6,6 @@ import qpsolvers
 import torch
 from avalanche import training
 from avalanche.benchmarks import nc_benchmark
-from avalanche.checkpointing import save_checkpoint
 from avalanche.training.plugins import LwFPlugin
 from scipy.optimize import minimize
 from torch.utils.data import TensorDataset
@@ -64,11 +63,3 @@ def test_lwf_with_one_head_distils_every_class_seen():
 def test_ewc_says_when_it_diverges():
     with pytest.raises(DivergedError, match="task 1.*penalty"):
         trained(EWC, benchmark().train_stream, ewc_lambda=1e30, optimizer=lambda p: torch.optim.SGD(p, 0.1))
-
-
-def test_stock_checkpoints_still_need_our_workaround(tmp_path):
-    model = small_model()
-    with pytest.raises(Exception, match="pickle"):
-        save_checkpoint(
-            training.Naive(model=model, optimizer=torch.optim.SGD(model.parameters())), tmp_path / "checkpoint"
-        )

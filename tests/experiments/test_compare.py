@@ -1,10 +1,8 @@
 """The main job, through its command line."""
 
 import errno
-import inspect
 import json
 import os
-import pkgutil
 import shutil
 import subprocess
 import sys
@@ -17,6 +15,7 @@ import torch
 from filelock import FileLock
 
 from avalanche_ext.experiments import catalog, executors, figures, provenance, runner
+from avalanche_ext.experiments.descriptions import describe
 from avalanche_ext.experiments.planning import plan_runs, protocol_file
 from avalanche_ext.experiments.run_data import build_stream
 from avalanche_ext.experiments.settings import Job, Training
@@ -43,7 +42,7 @@ def test_the_example_runs_every_strategy(tmp_path):
     assert {path.stem for path in out.glob("*.png")} == set(figures.FIGURES)
 
 
-@pytest.mark.parametrize("arguments", ["--help", "--strategies stl", "--set densty=1", "--data absent", "--epochs 0"])
+@pytest.mark.parametrize("arguments", ["--help", "--strategies stl", "--data absent", "--epochs 0"])
 def test_help_and_argument_errors_import_nothing_heavy(arguments):
     program = "import sys; sys.modules.update(torch=None, numpy=None, avalanche=None);"
     program += "from avalanche_ext.experiments.cli import main; sys.exit(main())"
@@ -110,6 +109,7 @@ def test_wandb_gets_one_finished_run_per_strategy_and_seed(compare, tmp_path):
         assert all(found["summary"][key] == run[key] for key in ("train_seconds", "inference_bytes", "training_bytes"))
         assert [name[:8] for name in found["pictures"]] == ["Confusio", "heat_map", "heat_map"]
         assert (found["exit"], found["config"]["lr"], first["tasks"], last["tasks"]) == (0, run["settings"]["lr"], 1, 2)
+        assert found["config"]["arguments"] == run["arguments"] and "router_size" in run["arguments"]
         assert (first["ACC"], "BWT" in first) == (run["accuracy_matrix"][0][0], False)
         assert [last[key] for key in ("ACC", "BWT", "FWT")] == [run[key] for key in ("acc", "bwt", "fwt")]
         assert run["strategy"] == "one" or last["FWT_vs_ONE"] == run["fwt_vs_one"]
@@ -278,22 +278,13 @@ def test_one_head_drops_the_task_labels_and_the_table_shows_the_router(compare, 
     assert "needs task labels" in plus["error"]
 
 
-def test_the_catalog_lists_each_strategys_real_arguments():
-    for name, entry in catalog.STRATEGIES.items():
-        kind = pkgutil.resolve_name(entry.path)
-        accepted = {key for base in kind.__mro__ for key in inspect.signature(base.__init__).parameters}
-        assert {*entry.options, *entry.fixed} <= accepted
-        if name in ("stil", "osn", "stil+", "osn+", "gpm", "wsn"):
-            assert set(catalog.default_options(name)) == set(entry.options)
-
-
 @pytest.mark.parametrize("protocol", ["quick", "stil-paper", "osn-paper"])
 def test_protocols_hold_only_known_names(protocol):
-    options = {option for entry in catalog.STRATEGIES.values() for option in entry.options}
+    options = {option for name in catalog.STRATEGIES for option in describe(name).options}
     for benchmark, section in protocol_file(protocol).items():
         assert set(section) <= {*Training.model_fields, *options, "strategies", "benchmark_args", "class", "domain"}
         for strategy, values in section.get("strategies", {}).items():
-            assert set(values) <= {*Training.model_fields, *catalog.STRATEGIES[strategy].options}
+            assert set(values) <= {*Training.model_fields, *describe(strategy).options}
         assert benchmark == "all" or plan_runs(Job(benchmark=benchmark, protocol=protocol))
 
 

@@ -3,7 +3,6 @@
 import json
 import platform
 import shutil
-from dataclasses import fields
 from types import SimpleNamespace
 
 import psutil
@@ -15,7 +14,6 @@ from avalanche_ext.experiments.epoch_checkpoints import EpochCheckpoints
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.results import read_results
 from avalanche_ext.experiments.settings import Job
-from avalanche_ext.plugins import OSNPlugin
 from tests.helpers.wandb_runs import read_runs
 
 
@@ -126,7 +124,7 @@ def test_the_matrix_so_far_is_written_and_no_table_counts_it(compare, watch, tmp
 def test_another_default_or_version_gives_another_key(monkeypatch):
     (run,) = plan_runs(Job(strategies=["osn"]))
     keys = {run.key}
-    monkeypatch.setattr(next(f for f in fields(OSNPlugin) if f.name == "basis_samples"), "default", 7)
+    monkeypatch.setitem(run.method.defaults, "basis_samples", 7)
     keys.add(run.key)
     monkeypatch.setattr(settings, "VERSION", "99")
     assert len(keys | {run.key}) == 3 and run.arguments["basis_samples"] == 7

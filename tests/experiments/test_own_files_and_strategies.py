@@ -22,16 +22,6 @@ def test_a_users_config_stays_and_ours_is_rewritten_in_its_own_place(compare, tm
     assert "- 1" in (out / "config.1.yaml").read_text() and "ours is config.1.yaml" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("edited", [False, True])
-def test_a_folder_of_an_earlier_version_is_recognised_unless_its_config_was_edited(edited, compare, tmp_path):
-    compare(JOB)
-    (tmp_path / "out" / outputs.CHECKSUMS).unlink()
-    with (tmp_path / "out" / "config.yaml").open("a") as file:
-        file.write("# my note\n" * edited)
-    compare(JOB)
-    assert (tmp_path / "out" / "config.1.yaml").exists() == edited
-
-
 def test_somebody_elses_results_file_stops_the_job_before_it_trains(compare, tmp_path, capsys):
     (out := tmp_path / "out").mkdir()
     (out / "results.json").write_text('{"runs": "mine"}')
@@ -39,23 +29,40 @@ def test_somebody_elses_results_file_stops_the_job_before_it_trains(compare, tmp
     assert "was not written by this command" in capsys.readouterr().err and not (out / "runs").exists()
 
 
-def test_a_report_keeps_a_table_that_was_edited(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_a_report_keeps_a_table_that_was_edited(has_checksums, tmp_path, monkeypatch):
     monkeypatch.setattr("avalanche_ext.experiments.figures.FIGURES", {})
     command = ["report", str(FIXTURES / "results-1.json"), "--out", str(tmp_path)]
     cli.main(command)
     (tmp_path / "table.tex").write_text(edited := (tmp_path / "table.tex").read_text() + "% for the paper\n")
+    if not has_checksums:
+        (tmp_path / outputs.CHECKSUMS).unlink()
     cli.main(command)
     assert (tmp_path / "table.tex").read_text() == edited
-    assert sorted(path.name for path in tmp_path.glob("table*")) == [
-        "table.1.tex",
-        "table.csv",
-        "table.md",
-        "table.tex",
-    ]
+    renamed = ["table.1.tex"] if has_checksums else ["table.1.csv", "table.1.md", "table.1.tex"]
+    assert sorted(path.name for path in tmp_path.glob("table.1*")) == renamed
+
+
+@pytest.mark.parametrize(
+    ("job", "labels"),
+    [
+        ("{strategies: [stil+, one], set: {similarity_threshold: 0.1}}", ["stil+", "one"]),
+        (
+            "{strategies: ['stil+@similarity_threshold=1,blend=no', stil+@similarity_threshold=1]}",
+            ["stil+@blend=false", "stil+"],
+        ),
+        ("{strategies: [stil+, stil], sweep: {similarity_threshold: [1]}}", ["stil+", "stil@similarity_threshold=1"]),
+    ],
+)
+def test_a_jobs_file_may_still_set_the_argument_that_did_nothing(job, labels, tmp_path):
+    (path := tmp_path / "job.yaml").write_text(job)
+    assert [
+        run.label for run in plan_runs(cli.read_job(cli._parser().parse_args(["compare", "--config", str(path)])))
+    ] == labels
 
 
 def test_a_strategy_named_by_its_import_path_gets_just_the_settings_that_it_takes():
-    strategies = ["stil+", "avalanche_ext.WSN", "avalanche.training.Naive"]
+    strategies = ["stil+", "avalanche_ext.OSNPlus", "avalanche.training.Naive"]
     runs = plan_runs(Job(strategies=strategies, scenario="class", set={"router_size": 50}))
     assert [run.options for run in runs] == [{"infer_task": True, "router_size": 50}] * 2 + [{}]
 

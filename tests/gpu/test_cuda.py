@@ -125,7 +125,7 @@ def test_tasks_are_learnt_although_the_first_float16_steps_overflow(kind, monkey
     monkeypatch.setattr(scaling, "FIRST_SCALE", 2.0**22)
     with torch.autocast(GPU, torch.float16):
         strategy = trained(kind, tasks := blob_stream((0, 1)), dense_model(), train_epochs=6)
-    assert strategy.runner.scaling._scaler.get_scale() < 2**22
+    assert strategy._runner.scaling._scaler.get_scale() < 2**22
     assert min(accuracy(strategy, experience, task) for task, experience in enumerate(tasks)) > 0.8
 
 

@@ -1,72 +1,49 @@
 """Each method does its work in the hooks that the manual names."""
 
+from functools import partial
+
 import pytest
 import torch
 from avalanche.core import SupervisedPlugin
 from torch import nn
 
-from avalanche_ext import ONE, OSN, STIL
-from avalanche_ext.hosts.hooks import StoreTask
-from avalanche_ext.plugins import OSNPlugin, STILPlugin
-from tests.helpers import ALL, blob_stream, build, data_of, store_of, trained
+from avalanche_ext import GPM, ONE, OSN, STIL
+from tests.helpers import ALL, blob_stream, data_of, store_of, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
 
 
-def test_osn_moves_no_shared_weight_unless_before_backward_has_set_up_its_projection(monkeypatch):
-    def movement():
-        strategy = trained(OSN, [first], shared_fraction=1, energy=0.5, rho=0, mixup_weight=0)
-        before = store_of(strategy)
-        strategy.train(second)
-        change = store_of(strategy).shared["body.0.weight"] - before.shared["body.0.weight"]
-        return float(change[before.masks.union("body.0.weight")].abs().max())
-
-    first, second = blob_stream((0, 1))
-    assert movement() > 0.01
-    monkeypatch.setattr(OSNPlugin, "before_backward", SupervisedPlugin.before_backward)
-    assert movement() == 0
-
-
-def test_stils_gradient_is_projected_in_the_backward_pass_only_after_before_backward(monkeypatch):
+@pytest.mark.parametrize("optimizer", [partial(torch.optim.SGD, lr=0.1), partial(torch.optim.Adam, lr=0.01)])
+@pytest.mark.parametrize("kind", [STIL, GPM, OSN])
+def test_without_before_backward_the_steps_leave_the_null_space(kind, optimizer, monkeypatch):
     def leak():
-        leaks, model = [], nn.Sequential(nn.Linear(400, 200), nn.ReLU(), nn.Linear(200, 3))
-        strategy = trained(STIL, [first], model, energy=1, top_k=0, train_epochs=1, optimizer=sgd)
-        model[0].weight.register_hook(
-            lambda gradient: leaks.append(float((gradient @ data_of(first)[0].T).abs().max()))
-        )
+        model = nn.Sequential(nn.Linear(100, 16), nn.ReLU(), nn.Linear(16, 3))
+        options = {"shared_fraction": 1, "density": 1} if kind is OSN else {}
+        strategy = trained(kind, [first], model, optimizer=optimizer, energy=1, **options)
+        before = store_of(strategy).shared["0.weight"]
         strategy.train(second)
-        return max(leaks)
+        return float(((store_of(strategy).shared["0.weight"] - before) @ data_of(first)[0].T).abs().max())
 
-    def sgd(parameters):
-        return torch.optim.SGD(parameters, 0.01)
-
-    first, second = blob_stream((0, 1), shape=(400,))
-    assert leak() < 1e-4
-    monkeypatch.setattr(STILPlugin, "before_backward", SupervisedPlugin.before_backward)
-    assert leak() > 0.1
+    first, second = blob_stream((0, 1), shape=(100,))
+    assert leak() < 1e-3
+    monkeypatch.setattr(kind.plugin_type, "before_backward", SupervisedPlugin.before_backward)
+    assert leak() > 0.05
 
 
 @pytest.mark.parametrize("kind", [STIL, OSN])
-def test_bases_and_coded_masks_are_made_in_the_last_after_training_exp(kind, monkeypatch):
-    def watched(self, strategy, hook=StoreTask.after_training_exp, **kwargs):
-        seen.append(
-            (
-                strategy.plugins[-1] is self,
-                dict(strategy.method._engine.finished.store.masks.shapes),
-                strategy.method._parts.states(),
-            )
-        )
+def test_bases_and_coded_masks_are_made_in_the_methods_after_training_exp_which_comes_last(kind, monkeypatch):
+    def watched(self, strategy, hook=kind.plugin_type.after_training_exp, **kwargs):
+        assert strategy.clock.train_exp_counter == 1 and not self._finished.store.masks.shapes
+        assert not self._parts.states().get("Bases", {}).get("bases")
         hook(self, strategy, **kwargs)
-        seen.append(strategy.method.fullness())
+        seen.append(
+            {name: share for part in self._parts for name, share in part.fullness(self._finished.store).items()}
+        )
 
     seen = []
-    monkeypatch.setattr(StoreTask, "after_training_exp", watched)
-    strategy = build(kind)
-    plugins = list(strategy.plugins)
-    strategy.train(blob_stream([0]))
-    (is_last, masks, states), fullness = seen
-    assert is_last and not masks and not states.get("Bases", {}).get("bases")
-    assert fullness["body.0.weight"] > 0 and strategy.plugins == plugins
+    monkeypatch.setattr(kind.plugin_type, "after_training_exp", watched)
+    trained(kind, blob_stream([0]))
+    assert seen[0]["body.0.weight"] > 0
 
 
 @pytest.mark.parametrize("kind", ALL)

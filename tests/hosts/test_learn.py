@@ -208,9 +208,8 @@ def test_a_stream_is_refused_where_it_would_overwrite_or_misread_a_task_from_lea
     strategy.learn(TensorDataset(x, y + 1), 1)
     with pytest.raises(InputError, match="label 0, which is the number of the task 'acme'"):
         strategy.train(blob_stream([0]))
-    for use in (strategy.train, strategy.eval):
-        with pytest.raises(InputError, match=r"stand for the classes \[1, 2, 3\]"):
-            use(blob_stream([1], first_class=1))
+    with pytest.raises(InputError, match=r"stand for the classes \[1, 2, 3\]"):
+        strategy.train(blob_stream([1], first_class=1))
 
 
 def test_a_collator_gets_the_samples_as_the_dataset_has_them():

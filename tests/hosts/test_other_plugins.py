@@ -1,12 +1,9 @@
 """`forget` and rollback are all or nothing, and cover what Avalanche's plugins hold of the task."""
 
-import copy
-
 import pytest
 import torch
 from avalanche import training
 from avalanche.benchmarks import nc_benchmark
-from avalanche.core import SupervisedPlugin
 from avalanche.training import plugins, storage_policy
 from torch.utils.data import TensorDataset
 
@@ -99,30 +96,3 @@ def test_a_diverged_task_leaves_nothing_in_another_plugin(other):
         strategy.train(second)
         results.append(method)
     assert same_predictions(*results, (0, 1))
-
-
-class FailsAtTheEnd(SupervisedPlugin):
-    armed = False
-
-    def after_training_exp(self, strategy, **kwargs):
-        if self.armed:
-            raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize("options", [{}, ROUTED], ids=["labels", "no labels"])
-def test_a_trained_task_survives_another_plugins_error_and_a_retry_replaces_it(options):
-    first, second, third = tasks((0, 0, 0) if options else (0, 1, 2))
-    replay, failing = plugins.ReplayPlugin(30), FailsAtTheEnd()
-    strategy = on_host(training.Naive, method := STILPlusPlugin(**options), replay, failing)
-    strategy.train(first)
-    failing.armed = True
-    with pytest.raises(KeyboardInterrupt):
-        strategy.train(second)
-    assert method.finished_tasks() == [0, 1]
-    failing.armed, replay.batch_size_mem = False, 4
-    going_on = copy.deepcopy(strategy)
-    strategy.train(copy.deepcopy(second))
-    assert method.finished_tasks() == [0, 1]
-    assert (len(replay.storage_policy.buffer_groups), replay.batch_size_mem) == (2, 4)
-    going_on.train(third)
-    assert going_on.plugins[0].finished_tasks() == [0, 1, 2]

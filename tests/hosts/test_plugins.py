@@ -1,6 +1,7 @@
 """The methods as plugins on Avalanche's own strategies, and methods of the user's own."""
 
 import copy
+import pickle
 import runpy
 from dataclasses import dataclass
 
@@ -208,3 +209,12 @@ def test_the_packnet_example_runs_from_the_command_line(tmp_path, capsys, monkey
     strategy = "own_method.PackNet@keep=0.3"
     assert main(["compare", "--strategies", strategy, "--tasks", "2", "--epochs", "1", "--out", str(tmp_path)]) == 0
     assert strategy in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda strategy: pickle.loads(pickle.dumps(strategy))])
+def test_a_host_stays_an_instance_of_its_class_and_its_copy_evaluates_alike(duplicate):
+    benchmark, strategy = split_benchmark(), hosted(WSNPlugin(), host=training.Replay)
+    strategy.train(benchmark.train_stream)
+    twin = duplicate(strategy)
+    assert isinstance(twin, training.Replay) and type(twin).__name__ == "Replay"
+    assert twin.eval(benchmark.test_stream) == strategy.eval(benchmark.test_stream)

@@ -1,4 +1,4 @@
-"""A method's strategy, its plugin, its docstring and the command line all know the same arguments."""
+"""A method's arguments are declared once, and its strategy, its plugin and its docstring all have them."""
 
 import inspect
 import re
@@ -7,33 +7,32 @@ from dataclasses import dataclass, fields
 import pytest
 
 from avalanche_ext import OSN, ContinualStrategy
-from avalanche_ext.experiments import catalog
-from avalanche_ext.hosts.strategy import CommonArguments
 from avalanche_ext.plugins import OSNPlugin
 from tests.helpers import ALL, build
 
 
-def defaults(strategy):
-    named = inspect.signature(strategy).parameters.values()
-    return {parameter.name: parameter.default for parameter in named if parameter.kind == parameter.KEYWORD_ONLY}
-
-
 @pytest.mark.parametrize("kind", ALL)
 def test_a_strategy_has_its_plugins_arguments_and_defaults_and_says_what_each_means(kind):
-    common = {
-        name: default
-        for name, default in defaults(ContinualStrategy).items()
-        if name in CommonArguments.__annotations__
-    }
+    named = inspect.signature(kind).parameters.values()
     of_plugin = {field.name: field.default for field in fields(kind.plugin_type)}
-    assert defaults(kind) | common == of_plugin | {"seed": None, "plugins": None, "eval_mb_size": None}
+    assert {each.name: each.default for each in named if each.kind == each.KEYWORD_ONLY} == of_plugin
     assert set(re.findall(r":param (\w+): \w", kind.__doc__)) == {*of_plugin, "seed"}
-    assert all(name in kind.__doc__ for name in CommonArguments.__annotations__)
+    assert build(kind, router_size=7).router_size == 7
 
 
-@pytest.mark.parametrize("name", ["stil", "osn", "stil+", "osn+", "gpm", "wsn"])
-def test_the_command_line_knows_every_argument(name):
-    assert sorted(catalog.STRATEGIES[name].options) == sorted(catalog.default_options(name))
+@pytest.mark.parametrize("base", [OSN, ContinualStrategy])
+def test_a_subclass_with_a_constructor_of_its_own_gets_the_plugin_that_it_names(base):
+    class OwnPlugin(OSNPlugin):
+        pass
+
+    class Own(base):
+        plugin_type = OwnPlugin
+
+        def __init__(self, extra=1, **kwargs):
+            super().__init__(**kwargs)
+
+    method = build(Own, extra=2, router_size=7).method
+    assert (type(method), method.router_size) == (OwnPlugin, 7)
 
 
 def test_a_subclass_takes_the_arguments_and_defaults_of_its_own_plugin():

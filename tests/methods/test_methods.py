@@ -299,7 +299,7 @@ def test_the_cache_is_bounded_and_changes_no_logit(kind, monkeypatch):
         (OSN, {"rho": -1}),
         (OSNPlus, {"task_bytes": 0}),
         (STILPlus, {"backward_transfer": "False"}),
-        (STILPlus, {"similarity_threshold": float("nan")}),
+        (STIL, {"similarity_threshold": float("nan")}),
         (GPM, {"basis_samples": 0.5}),
         (ONE, {"train_epochs": 0}),
     ],

@@ -17,7 +17,7 @@ from PIL import Image
 
 from avalanche_ext import models, streams
 from avalanche_ext.errors import InputError
-from avalanche_ext.models.layers import Dropout, DroppedMaxPool, ResponseNorm, use_batch_statistics
+from avalanche_ext.models.layers import DroppedMaxPool, ResponseNorm, _survivors, use_batch_statistics
 from avalanche_ext.streams.papers import SUPERCLASSES
 from tests.helpers import data_of
 from tests.helpers.data_files import save_archive, write_idx
@@ -180,7 +180,7 @@ def test_backbones_have_the_published_layers(backbone, shape, weights):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_dropout_drops_its_share_and_keeps_the_mean(layout):
-    dropped = Dropout(0.2)(torch.ones(50, 20, 10, 10).contiguous(memory_format=layout))
+    dropped = _survivors(torch.ones(50, 20, 10, 10).contiguous(memory_format=layout), 0.2) / 0.8
     assert dropped.unique().tolist() == [0, 1.25]
     assert float((dropped == 0).float().mean()) == pytest.approx(0.2, abs=0.005)
 
@@ -205,7 +205,7 @@ def test_batch_statistics_leave_training_alone_but_predictions_depend_on_the_tes
 
 def test_pooling_in_training_has_the_gradient_of_relu_dropout_and_pooling():
     x, results = torch.randn(4, 3, 7, 7, requires_grad=True), []
-    for layer in (DroppedMaxPool(0.5), torch.nn.Sequential(torch.nn.ReLU(), Dropout(0.5), torch.nn.MaxPool2d(2))):
+    for layer in (DroppedMaxPool(0.5), lambda x: torch.nn.functional.max_pool2d(2 * _survivors(x, 0.5) * x.relu(), 2)):
         torch.manual_seed(0)
         output = layer(x)
         results.append([output, *torch.autograd.grad(output.exp().sum(), x)])

@@ -8,20 +8,10 @@ all:
   infer_task: false
   compared_tasks: null # all, as in Algorithm 1
   schedule: plateau # released, with the default plateau_epochs, plateau_factor, min_lr and held_out
-  strategies:
-    # These need task labels, so they keep a head per task where the paper has one head. STIL's code has both too.
-    stil: {heads: per-task}
-    stil+: {heads: per-task}
-    osn+: {heads: per-task}
-    osn: {heads: per-task}
-    wsn: {heads: per-task}
-    one: {heads: per-task}
-    one-warm: {heads: per-task}
-    one-rounded: {heads: per-task}
 
 pmnist: # Ours: all of MNIST. We take Appendix B's 6,000 training samples as a misprint.
   model: mlp
-  heads: one
+  heads: one # A method that needs task labels keeps a head per task. STIL's code has both too.
   batch_size: 10
   epochs: 5
   lr: 0.01

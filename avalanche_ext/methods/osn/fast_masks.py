@@ -35,8 +35,6 @@ class MaskedWeight:
     ) -> None:
         self.weight, self.base, self.density = weight, base, density
         self.dense = torch.empty_like(weight).copy_(dense)
-        # Turns the summed steps into the update. `Partition` sets it to Eq. 6, which is `projected_step`.
-        self.constrain: Callable[[Tensor], Tensor] | None = None
         # Bytes, not bools, which multiply slowly, and not floats, which would take three more copies of the model.
         self._trainable = torch.ones_like(self.dense, dtype=torch.uint8)
         self._summed_gradient = torch.zeros_like(self.dense)
@@ -62,10 +60,9 @@ class MaskedWeight:
         """Undoes the optimizer's step on frozen and masked-out weights. Call it without gradients."""
         torch.addcmul(self._fixed_values, self._is_moving, self.weight, out=self.weight)
 
-    def apply_update(self) -> None:
-        """Adds the steps since the last call to `dense`. Afterwards `weight` must be written again."""
-        step = (self.weight.detach() - self.dense).mul_(self._is_moving)
-        self.dense += step if self.constrain is None else self.constrain(step)
+    def summed_steps(self) -> Tensor:
+        """The steps since `weight` was last written, which `dense` does not have yet."""
+        return (self.weight.detach() - self.dense).mul_(self._is_moving)
 
     def set_score_gradient(self) -> None:
         """The straight-through gradient: the masked weight's gradient times what the mask switches on."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from avalanche_ext.arguments import POSITIVE, Amount, Checked, Count
+from avalanche_ext.arguments import POSITIVE, Amount, Count, check_fields
 from avalanche_ext.core.batched import clone_all, copy_all
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.core.tree import Values
@@ -53,7 +53,7 @@ class MixedBatch:
 
 
 @dataclass(kw_only=True, eq=False)
-class FlatMinima(Checked, Part):
+class FlatMinima(Part):
     """Sharpness-aware steps on real and mixed samples. `OSN` describes the first four arguments.
 
     Our passes come first and Avalanche's own pass last. So other plugins run once per step, see only that pass, and
@@ -66,6 +66,9 @@ class FlatMinima(Checked, Part):
     ascent_every: Count = 1
     subnetworks: Subnetworks | None = None  # whose masks the ascent keeps to
     on_first_task: bool = True
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     @staticmethod
     def of(method: Any, masks: Subnetworks, on_first_task: bool) -> "FlatMinima":

@@ -16,6 +16,8 @@ from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.methods.osn.fast_masks import MaskedWeight, accumulate_gradients
+from avalanche_ext.methods.osn.partition import Partition
+from avalanche_ext.search import ADAM, ADAM_FAST, SGD_FAST, trials
 from avalanche_ext.store.encodings import Anchored
 from avalanche_ext.store.masks import Masks
 from avalanche_ext.store.tasks import Store
@@ -23,19 +25,19 @@ from avalanche_ext.store.tasks import Store
 REMASK_EVERY = 8
 # The mask is final for the last part of a task, so that the weights can settle.
 SETTLE_SHARE = 0.2
+MASK_SEARCH = trials([ADAM_FAST, ADAM_FAST, SGD_FAST, ADAM, ADAM_FAST, ADAM], density=[0.3, 0.5, 0.3, 0.5, 0.1, 0.3])
 
 
 class Subnetworks(Part):
-    """Trains each weight through a mask, and freezes the weights that other tasks use.
-
-    If the steps are `projected`, they are applied every few steps even after the mask is final.
+    """Trains each weight through a mask, and freezes the weights that other tasks use, but for those that the
+    `partition` shares.
     """
 
     roles, treatment = (Role.LAYER, Role.MATRIX), "masked"
     _score_optimizer: torch.optim.Optimizer | None
 
-    def __init__(self, density: float, score_lr: float, projected: bool = False) -> None:
-        self.density, self.score_lr, self.projected = density, score_lr, projected
+    def __init__(self, density: float, score_lr: float, partition: Partition | None = None) -> None:
+        self.density, self.score_lr, self.partition = density, score_lr, partition
 
     def start(self, task: CurrentTask, name: str) -> tuple[Tensor, Tensor | None, Tensor]:
         """The dense weight, the first mask, and the weights that other tasks use."""
@@ -55,6 +57,8 @@ class Subnetworks(Part):
             self.weights[name].freeze(used)
         if self.weights:
             self._score_optimizer = torch.optim.Adam([weight.scores for weight in self.weights.values()], fused=True)
+        if self.partition is not None:
+            self.partition.share(task, self.weights)
 
     def needs_our_loop(self, task: CurrentTask) -> str | None:
         return None
@@ -73,7 +77,7 @@ class Subnetworks(Part):
         is_final = steps >= int((1 - SETTLE_SHARE) * task.steps)
         if self.weights and not self.final_masks and (steps % REMASK_EVERY == 0 or is_final):
             self._remask(task, is_final)
-        elif self.projected and steps % REMASK_EVERY == 0:
+        elif self.partition and self.partition.old_inputs and steps % REMASK_EVERY == 0:
             self._apply_updates()
 
     def after_step(self, task: CurrentTask) -> None:
@@ -100,8 +104,8 @@ class Subnetworks(Part):
     def _remask(self, task: CurrentTask, final: bool) -> None:
         """Steps the scores, at a rate that follows the weights' schedule, and takes the top c again."""
         assert self._score_optimizer is not None
-        for weight in self.weights.values():
-            weight.apply_update()
+        for name, weight in self.weights.items():
+            self._update(name, weight)
             weight.set_score_gradient()
         self._score_optimizer.param_groups[0]["lr"] = self.score_lr * task.rate_share
         self._score_optimizer.step()
@@ -111,9 +115,16 @@ class Subnetworks(Part):
             self._fix_masks()
 
     def _apply_updates(self) -> None:
-        for weight in self.weights.values():
-            weight.apply_update()
+        for name, weight in self.weights.items():
+            self._update(name, weight)
             weight.write_masked_weight(weight.mask)
+
+    def _update(self, name: str, weight: MaskedWeight) -> None:
+        """Afterwards the masked weight must be written again."""
+        if self.partition is None:
+            weight.dense += weight.summed_steps()
+        else:
+            self.partition.update(name, weight)
 
     def _fix_masks(self) -> None:
         self.final_masks = {name: weight.mask.bool() for name, weight in self.weights.items()}
@@ -130,8 +141,10 @@ class Subnetworks(Part):
 class SharedSubnetworks(Subnetworks):
     """WSN's and OSN's subnetworks: all tasks read one set of weights."""
 
-    def __init__(self, density: float, score_lr: float, projected: bool = False, anchored: bool = False) -> None:
-        super().__init__(density, score_lr, projected)
+    def __init__(
+        self, density: float, score_lr: float, partition: Partition | None = None, anchored: bool = False
+    ) -> None:
+        super().__init__(density, score_lr, partition)
         self.anchored = anchored
         self._room = RoomWarning("They can only reuse old weights there. Lower `density`, or widen the model.")
 
@@ -147,7 +160,7 @@ class SharedSubnetworks(Subnetworks):
 
     def begin(self, task: CurrentTask) -> None:
         super().begin(task)
-        shares = as_numbers([weight.used().float().mean() for weight in self.weights.values()])
+        shares = as_numbers([task.used(name).float().mean() for name in self.weights])
         self._room.check(task.label, dict(zip(self.weights, shares, strict=True)))
 
     def encode(self, task: CurrentTask) -> None:

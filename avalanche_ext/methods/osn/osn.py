@@ -11,13 +11,13 @@ The last one, `release`, also runs before the first task, so a part creates its 
 Algorithm 1, for each task. Each step names Avalanche's hook, and then the file and the phase that run at that point.
 The first task needs only steps 5 and 6 (line 5).
 
-1. before_training_exp -> partition.py: begin
+1. before_training_exp -> masks.py: begin -> partition.py: share, eq3_importance
    Mark the most important share k of M as shared (Eq. 3).
 2. before_forward -> flat_minima.py: before_step
    Mix the batch (Eq. 9), and step uphill by ρ (Eq. 8). After the backward pass, `constrain_gradient` steps back down.
 3. before_backward -> partition.py: before_backward, and flat_minima.py: shape_loss
    Set up P (Eq. 10 to 12, in null_space.py), and add the mixed batch's loss.
-4. after_update -> masks.py: constrain_step -> fast_masks.py: apply_update -> partition.py: projected_step
+4. after_update -> masks.py: constrain_step -> partition.py: update, eq6_projected_step
    Free weights take the optimizer's step (Eq. 2 and 7), and the frozen weights' steps are dropped. The shared weights'
    steps are multiplied by P (Eq. 6), which makes them orthogonal to old inputs (Eq. 4) and spreads them over the layer.
 5. after_update -> masks.py: constrain_step
@@ -32,9 +32,12 @@ We depart from the paper, or fill its gaps, as follows:
   directions (kept_directions.py). `kept_directions=0` switches this addition off.
 - Eq. 1 does not say how a mask is found. As in WSN, each weight has a score that learns by the straight-through
   gradient. Only weights inside the task's mask take steps, and the mask is fixed for the last fifth of a task.
+- A task starts from the last task's mask. Scores span the same range in every layer, and the threshold for the top c is
+  estimated from a sample of them until the mask is fixed.
 - Eq. 3's warm-up takes the gradient on 512 samples, and trains nothing.
 - Eq. 6 projects the step that the optimizer really took, and not the gradient, since Adam would leave the null space.
-- Eq. 9's γ is drawn from a Beta distribution at each step, and the mixed batch's loss has a weight of its own.
+- Eq. 9's γ is drawn from a Beta distribution at each step, and the mixed batch's loss has a weight of its own. Token
+  ids are not mixed. `ascent_every` is our shortcut for Eq. 8 and 9, and is off by default.
 - We read X̄ in Eq. 11 and 12 as the matrix of inputs, and not as their covariance. Eq. 12 then compares norms, and
   `energy` compares their squares. To use an ε of the paper, pass `energy = 1 - (1 - ε)²`.
 - Eq. 12 counts the energy about each task's mean, and all tasks weigh alike in X̄. `centred=False` is as printed.
@@ -45,24 +48,22 @@ We depart from the paper, or fill its gaps, as follows:
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Unpack
+from typing import Annotated
 
 from avalanche_ext.arguments import SHARE, Amount, Count, CountOrZero, Flag, Share, ShareOrZero, or_none
 from avalanche_ext.engine.part import Part
-from avalanche_ext.hosts.plugin import MethodPlugin
-from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
+from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.methods.osn.flat_minima import FlatMinima, MixupAlpha
 from avalanche_ext.methods.osn.kept_directions import KeptDirections
-from avalanche_ext.methods.osn.masks import SharedSubnetworks, capacity
+from avalanche_ext.methods.osn.masks import MASK_SEARCH, SharedSubnetworks, capacity
 from avalanche_ext.methods.osn.null_space import OldInputs
 from avalanche_ext.methods.osn.partition import Partition
 from avalanche_ext.methods.statistics import FitStatistics
 
 
-@dataclass(kw_only=True, eq=False)
-class OSNPlugin(MethodPlugin):
-    """OSN as a plugin for Avalanche's own strategies. `OSN` describes the arguments."""
-
+@dataclass(kw_only=True, init=False, eq=False, repr=False)
+class OSNArguments(Arguments):
     density: Share = 0.5
     score_lr: Amount = 0.01
     shared_fraction: ShareOrZero = 0.8
@@ -75,14 +76,20 @@ class OSNPlugin(MethodPlugin):
     mixup_alpha: MixupAlpha = 20.0
     ascent_every: Count = 1
 
+
+@dataclass(kw_only=True, eq=False)
+class OSNPlugin(OSNArguments, MethodPlugin):
+    """OSN as a plugin for Avalanche's own strategies. `OSN` describes the arguments."""
+
+    search, essential = MASK_SEARCH, ("rho", "mixup_weight")
+
     def parts(self) -> list[Part]:
         shares = self.shared_fraction > 0
         inputs = OldInputs(self.energy, self.basis_samples, self.centred) if shares and self.energy else None
         keeps_directions = shares and self.kept_directions > 0
-        masks = SharedSubnetworks(self.density, self.score_lr, inputs is not None, keeps_directions)
-        parts: list[Part] = [masks] if inputs is None else [inputs, masks]
-        if shares:
-            parts.append(Partition(masks, self.shared_fraction, inputs, moves_finished_tasks=True))
+        partition = Partition(self.shared_fraction, inputs, moves_finished_tasks=True) if shares else None
+        masks = SharedSubnetworks(self.density, self.score_lr, partition, keeps_directions)
+        parts: list[Part] = [part for part in (inputs, partition, masks) if part is not None]
         if self.rho or self.mixup_weight:
             parts.append(FlatMinima.of(self, masks, on_first_task=False))
         parts.append(FitStatistics())
@@ -92,10 +99,11 @@ class OSNPlugin(MethodPlugin):
 
     def capacity(self) -> float:
         partition = self._parts.find(Partition) if self.shared_fraction else None
-        return capacity(self._finished.store.masks, partition.fraction_of if partition else lambda _: 0)
+        return capacity(self._committed().store.masks, partition.fraction_of if partition else lambda _: 0)
 
 
-class OSN(ContinualStrategy):
+@dataclass(kw_only=True, eq=False, repr=False)
+class OSN(OSNArguments, ContinualStrategy):
     """Sparse subnetworks whose shared weights learn in the old tasks' null space (Hu et al., 2024).
 
     :param density: The share of each layer's weights that a task uses (c of Eq. 1).
@@ -116,25 +124,6 @@ class OSN(ContinualStrategy):
     """
 
     plugin_type = OSNPlugin
-    method: OSNPlugin
-
-    def __init__(
-        self,
-        *,
-        density: float = 0.5,
-        score_lr: float = 0.01,
-        shared_fraction: float = 0.8,
-        energy: float | None = 0.99,
-        centred: bool = True,
-        basis_samples: int = 1000,
-        kept_directions: int = 16,
-        rho: float = 0.05,
-        mixup_weight: float = 0.1,
-        mixup_alpha: float = 20.0,
-        ascent_every: int = 1,
-        **common: Unpack[CommonArguments],
-    ) -> None:
-        super().__init__(method_arguments=locals(), **common)
 
     def capacity(self) -> float:
         """The paper's CAP: the frozen weights and the coded masks, as a share of all float32 weights."""

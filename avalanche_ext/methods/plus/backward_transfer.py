@@ -41,8 +41,8 @@ class Rehearsal(Part):
         return palette.unpack(self.state["samples"].get(task))
 
     def begin(self, task: CurrentTask) -> None:
-        kept = (self.kept(other) for other in self.related.skills if self.trains)
-        usable = [batch for batch in (_learnable(task, batch) for batch in kept if batch) if row_count(batch) > 1]
+        kept = {other: batch for other in self.related.skills if self.trains and (batch := self.kept(other))}
+        usable = [batch for other in kept if row_count(batch := _learnable(task, other, kept[other])) > 1]
         by_form: dict[str, list[Batch]] = {}
         for batch in usable:  # Samples that are padded to other lengths cannot share a batch.
             by_form.setdefault(repr(map_tensors(batch, lambda tensor: tensor.shape[1:])), []).append(batch)
@@ -68,15 +68,15 @@ class Rehearsal(Part):
         self.state["samples"].pop(task, None)
 
 
-def _learnable(task: CurrentTask, batch: Batch) -> Batch:
-    """Leaves out the samples of classes that this task's head lacks."""
+def _learnable(task: CurrentTask, other: int, batch: Batch) -> Batch:
+    """Another task's samples under this task's columns, without those of classes that its head lacks."""
     if not task.passes.targets.are_classes(batch[1]):
         return batch
     logits, y = logits_of(task.trial().outputs(batch)), batch[1]
     if logits.dim() != 2 or logits.shape[1] == 1:
         return batch
-    has_column = (y >= 0) & (y < logits.shape[1])
-    return take_rows(batch, has_column & (logits.gather(1, y.where(has_column, 0)[:, None])[:, 0] != ABSENT_CLASS))
+    y = task.classes.targets_from(task.classes_of(other), y, logits.shape[1])
+    return take_rows([batch[0], y], (y >= 0) & (logits.gather(1, y.clamp(min=0)[:, None])[:, 0] != ABSENT_CLASS))
 
 
 class InterpolateWithParent(Part):
@@ -136,7 +136,8 @@ class BackwardTransfer(Part):
             return _error(task.trial({name: new_values[name] for name in names}, old), batch)
 
         offers = [list(task.without_head(new_values))]
-        if all(old_values[name].shape == new_values[name].shape for name in task.names(Role.HEAD)):
+        is_aligned = task.classes.are_aligned_with(task.classes_of(old))
+        if is_aligned and all(old_values[name].shape == new_values[name].shape for name in task.names(Role.HEAD)):
             offers.append(offers[0] + task.names(Role.HEAD))
         errors = list(map(error, offers))
         if min(errors) < error([]) + margin:

@@ -8,15 +8,12 @@ import math
 import torch
 from torch import Tensor, nn
 
+from avalanche_ext.engine.new_classes import linear_head, through_head
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
-from avalanche_ext.inspection.capture import watching
-from avalanche_ext.inspection.nests import logits_of
 from avalanche_ext.inspection.roles import Role
-from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.plus.related import MIN_SKILL, kappa
 
-SAMPLES, BATCH = 1024, 256
 # At a class's mean, its logit leads the others by about this much. A larger lead would leave nothing to learn.
 MARGIN = 6
 ABSENT_LOGIT = -12
@@ -27,12 +24,10 @@ class HeadFromMeans(Part):
     """It leaves a head alone that predicts the labels already, or that is not one linear layer with a bias."""
 
     def choose_start(self, task: CurrentTask) -> None:
-        names = [name for name in task.names(Role.HEAD) if name in task.trained]
-        is_linear = len(names) == 2 and type(task.tensors.modules[owner(names[0])]) is nn.Linear
-        has_classes = task.passes.targets.are_classes(task.passes.example[1])
-        if not (task.pretrained and is_linear and has_classes) or task.returning:
+        names, head = task.names(Role.HEAD), linear_head(task)
+        if not (task.pretrained and head and len(names) == 2) or task.returning:
             return
-        if (seen := _through_head(task, owner(names[0]))) is None or kappa(seen[1], seen[2]) > MIN_SKILL:
+        if (seen := through_head(task, head)) is None or _predicts(task.known_columns, *seen[1:]):
             return
         features, _, y = seen
         classes, places = y.unique(return_inverse=True)
@@ -45,6 +40,16 @@ class HeadFromMeans(Part):
             rows = _scale(task, features, places, means, MARGIN / spread) * offsets
             weight.zero_()[classes] = rows.to(weight)
             bias.fill_(ABSENT_LOGIT)[classes] = -(rows * (means + means.mean(0))).sum(1).to(bias) / 2
+            task.known_columns = []
+
+
+def _predicts(known: list[int], logits: Tensor, y: Tensor) -> bool:
+    """Rows that were trained on these labels are judged on those alone, and need no more proof than beating chance."""
+    columns = y.new_tensor(known)
+    if len(known) < 2 or not (is_known := torch.isin(y, columns)).any():
+        return kappa(logits, y) > MIN_SKILL
+    accuracy = float((columns[logits[:, known].argmax(1)] == y)[is_known].float().mean())
+    return accuracy > MIN_SKILL + (1 - MIN_SKILL) / len(known)
 
 
 def _scale(task: CurrentTask, features: Tensor, places: Tensor, means: Tensor, usual: Tensor) -> Tensor:
@@ -62,20 +67,3 @@ def _scale(task: CurrentTask, features: Tensor, places: Tensor, means: Tensor, u
     losses = torch.stack([nn.functional.cross_entropy(-scale / 2 * distances, places) for scale in scales])
     losses = task.passes.mean_over_processes(losses)
     return scales[int(losses.argmin())] if losses[0] > math.log(len(means)) else usual
-
-
-def _through_head(task: CurrentTask, head: str) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Some samples' inputs to the head, their logits and their classes. None if the head's outputs are no logits."""
-    trial, received, found = task.trial(), [], []
-    layer = trial.tensors.modules[head]
-    with watching({head: layer}, lambda _, __, args, kwargs: received.append([*args, *kwargs.values()][0])):
-        for batch in task.data.batches_of(task.data.rare_classes_first(SAMPLES), BATCH):
-            received.clear()
-            logits, y = logits_of(trial.run(batch)), batch[1]
-            has_one_row_each = len(received) == 1 and received[0].shape[:-1] == y.shape
-            if not has_one_row_each or logits.shape != (len(y), layer.out_features):
-                return None
-            counted = (y >= 0) & (y < logits.shape[1]) & task.passes.targets.counted(y)
-            found.append((received[0][counted].float(), logits[counted], y[counted]))
-    features, logits, y = map(torch.cat, zip(*found, strict=True))
-    return (features, logits, y) if len(y) and logits.shape[1] > 1 else None

@@ -12,19 +12,18 @@ finished task, on any model, and neither method needs a projection. For each tas
 """
 
 import math
-import warnings
 from dataclasses import dataclass
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from avalanche_ext.arguments import POSITIVE, Amount, Count, Flag, KeptSamples, Share, ShareOrZero, Threshold, or_none
+from avalanche_ext.arguments import POSITIVE, Amount, Count, Flag, KeptSamples, Share, ShareOrZero, or_none
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.errors import require
-from avalanche_ext.hosts.plugin import MethodPlugin
-from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
+from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.methods.one import FreshStart
 from avalanche_ext.methods.osn.flat_minima import FlatMinima, MixupAlpha
 from avalanche_ext.methods.osn.masks import Subnetworks
@@ -46,23 +45,25 @@ from avalanche_ext.methods.stil.early_stopping import HoldOut
 TaskBytes = Annotated[int | None, or_none(POSITIVE._replace(cast=math.floor))]
 
 
-@dataclass(kw_only=True, eq=False)
-class STILPlusPlugin(MethodPlugin):
-    """STILPlus as a plugin for Avalanche's own strategies. `STILPlus` describes the arguments."""
-
+@dataclass(kw_only=True, init=False, eq=False, repr=False)
+class STILPlusArguments(Arguments):
     task_bytes: TaskBytes = None
     forward_transfer: Flag = True
     head_from_means: Flag = True
     backward_transfer: Flag = False
     kept_samples: KeptSamples = 300
     blend: Flag = True
-    similarity_threshold: Threshold = None
+
+
+@dataclass(kw_only=True, eq=False)
+class STILPlusPlugin(STILPlusArguments, MethodPlugin):
+    """STILPlus as a plugin for Avalanche's own strategies. `STILPlus` describes the arguments."""
+
+    paper = "stil-paper"
 
     def parts(self) -> list[Part]:
         kept = self.kept_samples
         require(kept > 0 or not self.backward_transfer, "kept_samples", kept, "positive for backward_transfer")
-        if self.similarity_threshold is not None:
-            warnings.warn("STILPlus measures no distances, so similarity_threshold has no effect.", stacklevel=2)
         related = RelatedTasks()
         start = BestStart(related) if self.forward_transfer else FreshStart()
         parts: list[Part] = [related, start, *[HeadFromMeans()] * self.head_from_means]
@@ -74,10 +75,11 @@ class STILPlusPlugin(MethodPlugin):
         return [*parts, RoundedChanges(self.task_bytes), FitStatistics(rounded=True)]
 
     def similar_tasks(self, task: int | str) -> dict[str, list[Any]]:
-        return self._parts.find(RelatedTasks).found_for(task, self._finished)
+        return self._parts.find(RelatedTasks).found_for(task, self._committed())
 
 
-class STILPlus(ContinualStrategy):
+@dataclass(kw_only=True, eq=False, repr=False)
+class STILPlus(STILPlusArguments, ContinualStrategy):
     """Our extension of STIL: a task stores a rounded change from the earlier task that helps it most.
 
     :param task_bytes: The most that a task adds to `inference_bytes`. By default it is 4 bits per weight, plus the
@@ -89,25 +91,9 @@ class STILPlus(ContinualStrategy):
     :param kept_samples: With backward transfer, how many samples of each task are kept to rehearse, fewer past 16 MiB.
     :param blend: Keep what related tasks knew while a task trains: by imitating its parent or, with backward transfer,
         by rehearsing their samples and moving part of the way back to its parent.
-    :param similarity_threshold: Has no effect, since STILPlus finds related tasks by their predictions.
     """
 
     plugin_type = STILPlusPlugin
-    method: STILPlusPlugin
-
-    def __init__(
-        self,
-        *,
-        task_bytes: int | None = None,
-        forward_transfer: bool = True,
-        head_from_means: bool = True,
-        backward_transfer: bool = False,
-        kept_samples: int = 300,
-        blend: bool = True,
-        similarity_threshold: float | None = None,
-        **common: Unpack[CommonArguments],
-    ) -> None:
-        super().__init__(method_arguments=locals(), **common)
 
     def similar_tasks(self, task: int | str) -> dict[str, list[Any]]:
         """By layer, the earlier tasks that are related to `task`, or from which it inherited that layer."""
@@ -125,10 +111,8 @@ class InheritedSubnetworks(Subnetworks):
         return torch.where(mask | (dense != 0), dense, initial), mask, mask & (not task.returning)
 
 
-@dataclass(kw_only=True, eq=False)
-class OSNPlusPlugin(MethodPlugin):
-    """OSNPlus as a plugin for Avalanche's own strategies. `OSNPlus` describes the arguments."""
-
+@dataclass(kw_only=True, init=False, eq=False, repr=False)
+class OSNPlusArguments(Arguments):
     task_bytes: TaskBytes = None
     forward_transfer: Flag = True
     head_from_means: Flag = True
@@ -140,18 +124,23 @@ class OSNPlusPlugin(MethodPlugin):
     mixup_alpha: MixupAlpha = 20.0
     ascent_every: Count = 1
 
+
+@dataclass(kw_only=True, eq=False)
+class OSNPlusPlugin(OSNPlusArguments, MethodPlugin):
+    """OSNPlus as a plugin for Avalanche's own strategies. `OSNPlus` describes the arguments."""
+
     def parts(self) -> list[Part]:
-        masks = InheritedSubnetworks(self.density, self.score_lr)
+        partition = Partition(self.shared_fraction, old_inputs=None, moves_finished_tasks=False)
+        masks = InheritedSubnetworks(self.density, self.score_lr, partition)
         start = BestStart() if self.forward_transfer else FreshStart()
-        parts: list[Part] = [start, *[HeadFromMeans()] * self.head_from_means, masks]
-        if self.shared_fraction:
-            parts.append(Partition(masks, self.shared_fraction, old_inputs=None, moves_finished_tasks=False))
+        parts: list[Part] = [start, *[HeadFromMeans()] * self.head_from_means, partition, masks]
         if self.rho or self.mixup_weight:
             parts.append(FlatMinima.of(self, masks, on_first_task=True))
         return [*parts, RoundedChanges(self.task_bytes, masks), FitStatistics(rounded=True)]
 
 
-class OSNPlus(ContinualStrategy):
+@dataclass(kw_only=True, eq=False, repr=False)
+class OSNPlus(OSNPlusArguments, ContinualStrategy):
     """Our extension of OSN: a task stores its mask, and its own rounded values of the weights that it shares.
 
     :param task_bytes: The most that a task adds to `inference_bytes`. By default it is 4 bits per weight, plus the
@@ -168,20 +157,3 @@ class OSNPlus(ContinualStrategy):
     """
 
     plugin_type = OSNPlusPlugin
-
-    def __init__(
-        self,
-        *,
-        task_bytes: int | None = None,
-        forward_transfer: bool = True,
-        head_from_means: bool = True,
-        density: float = 0.8,
-        score_lr: float = 0.01,
-        shared_fraction: float = 1.0,
-        rho: float = 0.05,
-        mixup_weight: float = 0.1,
-        mixup_alpha: float = 20.0,
-        ascent_every: int = 1,
-        **common: Unpack[CommonArguments],
-    ) -> None:
-        super().__init__(method_arguments=locals(), **common)

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.task import CurrentTask
-from avalanche_ext.engine.trial import Trial
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.stil.detector import Findings
@@ -33,7 +32,7 @@ class RelatedTasks(Findings):
         ]:
             batch = task.data.labelled_sample(SAMPLES)
             candidates = [other for other in candidates if _may_share_classes(task, other, batch)]
-            skills = {other: _skill(task, task.trial(of=other), batch) for other in candidates}
+            skills = {other: _skill(task, other, batch) for other in candidates}
             self.skills = {other: skill for other, skill in skills.items() if skill > MIN_SKILL}
 
     def begin(self, task: CurrentTask) -> None:
@@ -54,9 +53,10 @@ def _may_share_classes(task: CurrentTask, other: int, batch: Batch) -> bool:
     return not set(router.columns[other]["classes"]).isdisjoint(batch[1].tolist())
 
 
-def _skill(task: CurrentTask, trial: Trial, batch: Batch) -> float:
+def _skill(task: CurrentTask, other: int, batch: Batch) -> float:
+    trial = task.trial(of=other)
     if (logits := trial.class_scores(batch)) is not None:
-        return kappa(logits, batch[1])
+        return kappa(task.logits_from(other, logits), batch[1])
     if any(
         name not in trial.tensors or trial.tensors[name].shape != task.tensors[name].shape
         for name in task.names(Role.HEAD)

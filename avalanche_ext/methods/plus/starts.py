@@ -108,9 +108,9 @@ def _probe_errors(task: CurrentTask, values: Values, layers: list[str], batch: B
 
 def _inherit_whole_if_it_predicts(task: CurrentTask, parent: int, batch: Batch) -> bool:
     """A parent whose own head beats an untrained one was trained on much the same problem."""
-    trial, values = task.trial(task.tensors.snapshot()), task.store.values(parent)
+    trial = task.trial(task.tensors.snapshot())
     fresh_loss = trial.loss(batch)
-    trial.tensors.assign({name: values[name] for name in inheritable(task) if name in values})
+    trial.tensors.assign(task.as_inherited(parent, inheritable(task)))
     if predicts := trial.loss(batch) < fresh_loss:
         task.inherit(parent, inheritable(task))
     return predicts
@@ -146,8 +146,9 @@ class DistilParent(Part):
         if self._teacher is None or (batch := task.batch) is None or not task.passes.targets.are_classes(batch[1]):
             return None
         taught, learnt = logits_of(self._teacher.run(batch)), logits_of(task.outputs)
-        if taught.dim() != 2:
+        if taught.dim() != 2 or self.start.whole_parent is None:
             return None
+        taught = task.logits_from(self.start.whole_parent, taught)
         taught, learnt = (logits[:, : min(taught.shape[1], learnt.shape[1])].float() for logits in (taught, learnt))
         absent = (taught == ABSENT_CLASS) | (learnt == ABSENT_CLASS)  # Only classes that both heads have count.
         wanted, given = (z.masked_fill(absent, ABSENT_CLASS) / DISTILLATION_TEMPERATURE for z in (taught, learnt))

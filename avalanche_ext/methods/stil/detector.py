@@ -22,8 +22,9 @@ from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Trial
 from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.classes import Label
 from avalanche_ext.inspection.nests import Nest
-from avalanche_ext.serving.finished import FinishedTasks, Label
+from avalanche_ext.serving.finished import FinishedTasks
 
 THRESHOLDS = {"calibrated": 0.1, "printed": 0.75}
 # In few dimensions the halves of a sample lie so close that a ratio to their distance would be mostly noise.

@@ -1,17 +1,38 @@
-"""Samples that training never sees, and early stopping on them."""
+"""Samples that training never sees, and early stopping on them. The job's plateau schedule uses it too."""
 
 import math
 
 import torch
+from avalanche.benchmarks.utils import AvalancheDataset
 
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.samples import TaskData
 from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.inspection.tensors import NamedTensors
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 300
+
+
+def hold_out(dataset: AvalancheDataset, count: int) -> tuple[AvalancheDataset, AvalancheDataset]:
+    """`count` random samples, and the rest."""
+    order = torch.randperm(len(dataset)).tolist()
+    return dataset.subset(order[:count]), dataset.subset(order[count:])
+
+
+class BestEpoch:
+    def __init__(self) -> None:
+        self.weights: Values = {}
+        self._loss, self._epochs_since = math.inf, 0
+
+    def epochs_since(self, loss: float, model: NamedTensors) -> int:
+        """Takes an epoch's held-out loss, and returns how many epochs have passed since the lowest."""
+        self._epochs_since += 1
+        if loss < self._loss:
+            self.weights, self._loss, self._epochs_since = model.snapshot(), loss, 0
+        return self._epochs_since
 
 
 class HoldOut(Part):
@@ -32,9 +53,8 @@ class HoldOut(Part):
             count = data.affordable(min(self.most_from_training, int(HELD_OUT_SHARE * len(dataset))))
             if count < self.least:
                 return
-            order = torch.randperm(len(dataset)).tolist()
-            validation = dataset.subset(order[:count])
-            data.train_on(dataset.subset(order[count:]))
+            validation, rest = hold_out(dataset, count)
+            data.train_on(rest)
         self.batch = data.labelled_sample(MAX_HELD_OUT, validation)
 
 
@@ -45,8 +65,7 @@ class EarlyStopping(Part):
         self.held_out, self.patience = held_out, patience
 
     def release(self) -> None:
-        self._best: Values = {}
-        self._best_loss, self._best_epoch = math.inf, 0
+        self._best = BestEpoch()
 
     def needs_our_loop(self, task: CurrentTask) -> str | None:
         return "early stopping (patience=None switches it off)"
@@ -54,9 +73,7 @@ class EarlyStopping(Part):
     def after_epoch(self, task: CurrentTask) -> None:
         if self.held_out.batch is None:
             return
-        loss = task.trial().loss(self.held_out.batch)
-        if loss < self._best_loss:
-            self._best, self._best_loss, self._best_epoch = task.tensors.snapshot(), loss, task.epoch
-        if task.epoch - self._best_epoch >= self.patience or task.epoch == task.epochs - 1:
-            task.tensors.assign(self._best)
+        waited = self._best.epochs_since(task.trial().loss(self.held_out.batch), task.tensors)
+        if waited >= self.patience or task.epoch == task.epochs - 1:
+            task.tensors.assign(self._best.weights)
             task.stop()

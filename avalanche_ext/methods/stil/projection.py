@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from avalanche_ext.core.devices import precise
 from avalanche_ext.core.null_space import NullSpace
+from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.part import Part, RoomWarning
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.inspection.layers import is_transposed
@@ -30,8 +31,10 @@ MIN_OVERLAP = 0.01
 class ProjectedWeight:
     """One layer's weight, and the null space of B that it may move in."""
 
-    def __init__(self, weight: nn.Parameter, null_space: NullSpace, layer: nn.Module, by_gradient: bool = True) -> None:
-        self.weight, self.null_space, self.start = weight, null_space, weight.detach().clone()
+    def __init__(
+        self, weight: nn.Parameter, start: Tensor, null_space: NullSpace, layer: nn.Module, by_gradient: bool
+    ) -> None:
+        self.weight, self.null_space, self.start = weight, null_space, start
         self.by_gradient, is_cheaper = by_gradient, inputs_are_cheaper(layer, null_space)
         self.inputs = ProjectedInputs(layer, null_space) if by_gradient and is_cheaper else None
 
@@ -43,7 +46,7 @@ class ProjectedWeight:
         """Eq. 6."""
         is_done = self.inputs is not None and self.inputs.were_projected()
         if self.by_gradient and not is_done and self.weight.grad is not None:
-            self.null_space.project_in_place(self.weight.grad)
+            self.weight.grad.copy_(self.null_space.project(self.weight.grad))
 
     @torch.no_grad()
     def project_distance(self) -> None:
@@ -85,32 +88,22 @@ class OrthogonalSteps(Part):
         self._room = RoomWarning("They no longer learn. Lower `energy`, or widen the model.")
 
     def begin(self, task: CurrentTask) -> None:
-        bases, found, is_sgd = self.bases, self.detector, type(task.optimizer) is torch.optim.SGD
-        for name in task.matrices(Role.LAYER, *[Role.HEAD] * task.returning) if bases.state["tasks"] else ():
-            layer = owner(name)
-            unprotected = found.similar.get(layer, ()) if found and self.open_similar else ()
-            if (protected := bases.protecting(name, task.label, without=unprotected)) is None:
-                self._frozen[name] = task.tensors[name].detach().clone()  # as a head of an unregistered type is
-                continue
-            chosen = found.chosen.get(layer, ()) if found else ()
-            opened, closed = split_basis(protected, [bases.subspace(name, other) for other in chosen])
-            if opened.numel():
-                self.opened[name] = opened
-            weight, module = task.tensors.parameters[name], task.tensors.modules[layer]
-            # With all of B closed, little of the gradient is left, and Adam would scale that up to a whole step along
-            # the old inputs' unprotected rest. So there it sees the whole gradient, and its step is projected.
-            by_gradient = is_sgd or name in self.opened
-            self.projected[name] = ProjectedWeight(
-                weight, NullSpace(closed, is_transposed(module)), module, by_gradient
-            )
+        for name in task.matrices(Role.LAYER, *[Role.HEAD] * task.returning) if self.bases.state["tasks"] else ():
+            # A head of an unregistered type has no bases, and so must not move at all.
+            has_bases = self.bases.protecting(name, task.label) is not None
+            (self.starts if has_bases else self._frozen)[name] = task.tensors[name].detach().clone()
+        self._is_sgd = is_sgd = type(task.optimizer) is torch.optim.SGD
         self._steps_leave_null_space = not is_sgd or any(group["weight_decay"] for group in task.optimizer.param_groups)
-        fullness = bases.fullness(task.store)
-        self._room.check(task.label, {name: share for name, share in fullness.items() if name not in self.opened})
 
     def needs_our_loop(self, task: CurrentTask) -> str | None:
         return None
 
     def before_backward(self, task: CurrentTask) -> None:
+        """Sets up the projection. The task's first step does that for all."""
+        if self.starts and not self.projected:
+            self.projected = {name: self._projected(task, name) for name in self.starts}
+            fullness = self.bases.fullness(task.store)
+            self._room.check(task.label, {name: share for name, share in fullness.items() if name not in self.opened})
         for weight in self.projected.values():
             weight.before_backward()
 
@@ -126,6 +119,8 @@ class OrthogonalSteps(Part):
         self._project_distances(task)
 
     def finish(self, task: CurrentTask) -> None:
+        if not task.step:  # Weights that were loaded had no backward pass.
+            self.before_backward(task)
         self._project_distances(task)
         for weight in self.projected.values():
             weight.release()
@@ -138,8 +133,23 @@ class OrthogonalSteps(Part):
         for weight in self.projected.values():
             weight.release()
         self.projected = {}
-        self.opened: dict[str, Tensor] = {}
-        self._frozen: dict[str, Tensor] = {}
+        self.starts: Values = {}
+        self.opened: Values = {}
+        self._frozen: Values = {}
+
+    def _projected(self, task: CurrentTask, name: str) -> ProjectedWeight:
+        found, layer = self.detector, task.tensors.modules[owner(name)]
+        unprotected = found.similar.get(owner(name), ()) if found and self.open_similar else ()
+        protected = self.bases.protecting(name, task.label, without=unprotected)
+        assert protected is not None
+        chosen = found.chosen.get(owner(name), ()) if found else ()
+        opened, closed = split_basis(protected, [self.bases.subspace(name, other) for other in chosen])
+        if opened.numel():
+            self.opened[name] = opened
+        # With all of B closed, little of the gradient is left, and Adam would scale that up to a whole step along the
+        # old inputs' unprotected rest. So there it sees the whole gradient, and its step is projected.
+        by_gradient, null_space = self._is_sgd or name in self.opened, NullSpace(closed, is_transposed(layer))
+        return ProjectedWeight(task.tensors.parameters[name], self.starts[name], null_space, layer, by_gradient)
 
     def _project_distances(self, task: CurrentTask) -> None:
         for weight in self.projected.values():

@@ -12,10 +12,10 @@ Algorithm 3, for each task. Each step names Avalanche's hook, and then the file 
    Keep a sample of the task (line 2), and find the similar earlier tasks at each layer (Algorithm 1, line 7).
 2. before_training_exp -> transfer.py: choose_start
    Start from a similar task's weights and head.
-3. before_training_exp -> projection.py: begin
-   Choose the part of B that this task may not move in. The rest is the task's own subspace of W (line 6).
-4. before_backward -> projection.py: before_backward, and transfer.py: shape_loss
-   Set up this step's projection. Where a task is similar, add Eq. 9's second term to the loss (lines 8 to 11).
+3. before_backward -> projection.py: before_backward
+   Set up the projection out of the part of B that this task may not move in. The rest is its own subspace (line 6).
+4. before_backward -> transfer.py: shape_loss
+   Where a task is similar, add Eq. 9's second term to the loss (lines 8 to 11).
 5. after_backward -> projection.py and transfer.py: constrain_gradient
    Remove the gradient's component in the protected bases (Eq. 6). The optimizer then steps (Eq. 7).
 6. after_training_exp -> transfer.py: encode, and bases.py: after_storing
@@ -39,12 +39,12 @@ in plain PyTorch. We depart from the appendix as follows:
   Eq. 9's gradient is computed every 32 steps, unless `open_similar` is set, and is added by hand.
 - A task's running statistics are fitted to its final weights, and follow later changes of W (batch_norm.py).
 - A stream without task labels gets our router, unless `infer_task=False`.
+- A task's residual is rounded to 4 bits per weight, and distances are measured on at most 1,024 of a layer's inputs.
 - Early stopping is off, unless `patience` is given.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Unpack
+from typing import Annotated, Any, Literal
 
 from avalanche_ext.arguments import (
     COUNT,
@@ -60,8 +60,8 @@ from avalanche_ext.arguments import (
     or_none,
 )
 from avalanche_ext.engine.part import Part
-from avalanche_ext.hosts.plugin import MethodPlugin
-from avalanche_ext.hosts.strategy import CommonArguments, ContinualStrategy
+from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
+from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.methods.statistics import FitStatistics
 from avalanche_ext.methods.stil.bases import Bases, EnergyStep
 from avalanche_ext.methods.stil.batch_norm import FrozenNorms, RefreshStatistics
@@ -69,14 +69,13 @@ from avalanche_ext.methods.stil.detector import THRESHOLDS, SimilarTasks
 from avalanche_ext.methods.stil.early_stopping import EarlyStopping, HoldOut
 from avalanche_ext.methods.stil.projection import OrthogonalSteps
 from avalanche_ext.methods.stil.transfer import SimilarityLoss, StartFromSimilarTasks, TaskResidual
+from avalanche_ext.search import ADAM, ADAM_FAST, SGD, SGD_FAST, trials
 
-SimilarityRule = Annotated[str, Rule("'calibrated' or 'printed'", lambda value: value in list(THRESHOLDS))]
+SIMILARITY_RULE = Rule("'calibrated' or 'printed'", lambda value: value in list(THRESHOLDS))
 
 
-@dataclass(kw_only=True, eq=False)
-class STILPlugin(MethodPlugin):
-    """STIL as a plugin for Avalanche's own strategies. `STIL` describes the arguments."""
-
+@dataclass(kw_only=True, init=False, eq=False, repr=False)
+class STILArguments(Arguments):
     energy: SharePerLayer = 0.99
     energy_step: EnergyStep = 0
     centred: Flag = True
@@ -84,7 +83,7 @@ class STILPlugin(MethodPlugin):
     kept_samples: KeptSamples = 300
     similarity_threshold: Threshold = None
     top_k: CountOrZero = 2
-    similarity_rule: SimilarityRule = "calibrated"
+    similarity_rule: Annotated[Literal["calibrated", "printed"], SIMILARITY_RULE] = "calibrated"
     layer_wise: Flag = True
     similarity_loss: Amount = 1.0
     transfer_head: Flag = True
@@ -93,7 +92,13 @@ class STILPlugin(MethodPlugin):
     refresh_statistics: Annotated[bool | None, or_none(FLAG)] = None
     compared_tasks: Annotated[int | None, or_none(COUNT)] = 9
 
-    works_without_labels = True
+
+@dataclass(kw_only=True, eq=False)
+class STILPlugin(STILArguments, MethodPlugin):
+    """STIL as a plugin for Avalanche's own strategies. `STIL` describes the arguments."""
+
+    paper, can_be_one_network = "stil-paper", True
+    search = trials([SGD, ADAM, SGD_FAST, ADAM_FAST, ADAM, SGD], energy=[0.99, 0.99, 0.99, 0.99, 0.95, 0.95])
 
     def parts(self) -> list[Part]:
         judging = self.similarity_threshold, self.similarity_rule, self.layer_wise
@@ -111,10 +116,11 @@ class STILPlugin(MethodPlugin):
         return parts
 
     def similar_tasks(self, task: int | str) -> dict[str, list[Any]]:
-        return self._parts.find(SimilarTasks).found_for(task, self._finished)
+        return self._parts.find(SimilarTasks).found_for(task, self._committed())
 
 
-class STIL(ContinualStrategy):
+@dataclass(kw_only=True, eq=False, repr=False)
+class STIL(STILArguments, ContinualStrategy):
     """Each task owns an orthogonal weight subspace, and similar tasks help each other.
 
     :param energy: The share of a layer's input energy that is protected (ε of Eq. 18 and 20). More forgets less, and
@@ -142,29 +148,6 @@ class STIL(ContinualStrategy):
     """
 
     plugin_type = STILPlugin
-    method: STILPlugin
-
-    def __init__(
-        self,
-        *,
-        energy: float | Sequence[float] = 0.99,
-        energy_step: float = 0,
-        centred: bool = True,
-        basis_samples: int = 1000,
-        kept_samples: int = 300,
-        similarity_threshold: float | None = None,
-        top_k: int = 2,
-        similarity_rule: Literal["calibrated", "printed"] = "calibrated",
-        layer_wise: bool = True,
-        similarity_loss: float = 1.0,
-        transfer_head: bool = True,
-        open_similar: bool = False,
-        patience: int | None = None,
-        refresh_statistics: bool | None = None,
-        compared_tasks: int | None = 9,
-        **common: Unpack[CommonArguments],
-    ) -> None:
-        super().__init__(method_arguments=locals(), **common)
 
     def similar_tasks(self, task: int | str) -> dict[str, list[Any]]:
         """By layer, the earlier tasks that were found similar when `task` began. Without labels, tasks count from 0."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from avalanche_ext.core import rounding
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.inspection.layers import is_transposed
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.stil.detector import SimilarTasks
@@ -65,7 +66,7 @@ class SimilarityLoss(Part):
 
     def begin(self, task: CurrentTask) -> None:
         found, bases = self.detector, self.steps.bases
-        for name in self.steps.projected:
+        for name in self.steps.starts:
             # Algorithm 3 trains on the plain loss where no task is similar (lines 8 to 11).
             if not (similar := found.similar.get(owner(name))):
                 continue
@@ -119,8 +120,8 @@ class TaskResidual(Part):
         parents = {name: kept.own for name in task.names(Role.LAYER) if isinstance(kept := task.inherited(name), Sum)}
         inside = {}
         for name, basis in self.steps.opened.items():
-            oriented, start = self.steps.projected[name].null_space.oriented, self.steps.projected[name].start
-            change = oriented(task.tensors[name] - start)
+            oriented = torch.t if is_transposed(task.tensors.modules[owner(name)]) else torch.detach
+            change = oriented(task.tensors[name] - self.steps.starts[name])
             component = (_rows(change, basis) @ basis @ basis.mT).reshape(change.shape).to(change.dtype)
             inside[name] = oriented(component).contiguous()
         budget = sum(32 + part.numel() * BITS_PER_WEIGHT // 8 for part in inside.values())

@@ -1,7 +1,5 @@
 """OSN's equations, one at a time, against plain formulas."""
 
-from functools import partial
-
 import pytest
 import torch
 from avalanche.core import SupervisedPlugin
@@ -12,7 +10,7 @@ from avalanche_ext.core.null_space import NullSpace
 from avalanche_ext.methods.osn.fast_masks import MaskedWeight, accumulate_gradients, top_share
 from avalanche_ext.methods.osn.flat_minima import MixedBatch, ascend
 from avalanche_ext.methods.osn.null_space import null_space_of
-from avalanche_ext.methods.osn.partition import projected_step
+from avalanche_ext.methods.osn.partition import eq6_projected_step
 from tests.helpers import blob_stream, gram_of, orthonormal, trained
 
 
@@ -35,13 +33,12 @@ def test_osn_step_is_equations_6_and_7():
     masked = MaskedWeight(weight, before, None, 0.7, mask)
     masked.freeze(used)
     masked.unfreeze(shared)
-    masked.constrain = partial(projected_step, shared, NullSpace(basis[None]))
     with torch.no_grad():
         weight += step
         masked.revert_frozen_weights()
-    masked.apply_update()
+    change = eq6_projected_step(masked.summed_steps(), shared, NullSpace(basis[None]))
     expected = step * mask * ~used + (step * mask * shared) @ (torch.eye(8) - basis @ basis.T)
-    torch.testing.assert_close(masked.dense - before, expected)
+    torch.testing.assert_close(change, expected)
 
 
 def test_score_gradient_is_the_straight_through_one():

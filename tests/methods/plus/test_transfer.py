@@ -123,11 +123,6 @@ def test_a_related_task_keeps_the_share_of_its_change_that_serves_it(
     assert chosen < loss_on_test_data() / 2
 
 
-def test_the_old_threshold_is_accepted_with_a_warning():
-    with pytest.warns(UserWarning, match="no effect"):
-        build(STILPlus, similarity_threshold=0.05)
-
-
 def test_pixels_are_kept_exactly_in_a_byte_each_however_they_were_scaled():
     pixels = (torch.randint(256, (50, 784)) / 255 - 0.13) / 0.31
     batch = [{"pixels": pixels, "noise": torch.randn(50, 3)}, torch.arange(50)]

@@ -45,7 +45,7 @@ def test_the_calibrated_distance_is_steady_in_few_dimensions(dimensions):
 def test_projecting_inputs_or_the_gradient_gives_the_same_step(batch, width, rank):
     layer, basis, x = nn.Linear(width, 100), orthonormal(width, rank), torch.randn(batch, width, requires_grad=True)
     plain = torch.autograd.grad(layer(x).square().sum(), [layer.weight, layer.bias, x])
-    projected = ProjectedWeight(layer.weight, NullSpace(basis[None]), layer)
+    projected = ProjectedWeight(layer.weight, layer.weight.detach().clone(), NullSpace(basis[None]), layer, True)
     projected.before_backward()
     layer(x).square().sum().backward()
     projected.project_gradient()
