@@ -33,7 +33,7 @@ _LIVE_OBJECTS = ("_parts", "_host", "_dispatcher", "_endings")
 RouterSize = Annotated[int, whole(f"a whole number from 1 to {MAX_ROUTER_SIZE}", lambda n: 1 <= n <= MAX_ROUTER_SIZE)]
 
 
-@dataclass(kw_only=True, init=False, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class Arguments:
     """Those of every method. A method's plugin and its strategy both inherit its own, so each is declared once."""
 

@@ -20,14 +20,14 @@ from avalanche_ext.hosts.hosting import Hosting
 from avalanche_ext.hosts.learnt import LearntTasks
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.hosts.new_task import experience_of, progress_bar
-from avalanche_ext.hosts.plugin import MethodPlugin
+from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
 from avalanche_ext.inspection.classes import Label
 
 DESCRIPTION = ("paper", "needs_task_labels", "search", "essential")
 
 if TYPE_CHECKING:
 
-    @dataclass(kw_only=True, init=False)
+    @dataclass(kw_only=True)
     class Template(SupervisedTemplate):
         """With this, an editor shows the loop's arguments beside those of a strategy that is a dataclass."""
 
@@ -179,4 +179,7 @@ class _OfPlugin:
 
 
 def _calling_base_of(cls: Any) -> Callable[..., None]:
-    return lambda self, **kwargs: super(cls, self).__init__(**kwargs)
+    """The constructors of the dataclasses that only declare arguments are passed over."""
+    base = cls.__mro__[1]
+    last: Any = Arguments if issubclass(base, Arguments) and not issubclass(base, ContinualStrategy) else cls
+    return lambda self, **kwargs: super(last, self).__init__(**kwargs)

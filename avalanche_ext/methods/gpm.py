@@ -21,7 +21,7 @@ from avalanche_ext.methods.stil.projection import OrthogonalSteps
 from avalanche_ext.search import ADAM, SGD, SGD_FAST, trials
 
 
-@dataclass(kw_only=True, init=False, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class GPMArguments(Arguments):
     energy: SharePerLayer = 0.95
     energy_step: EnergyStep = 0

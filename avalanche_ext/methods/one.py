@@ -32,7 +32,7 @@ def inheritable(task: CurrentTask) -> list[str]:
     return [name for name in task.tensors if name not in task.frozen and task.role(name) != Role.CLASSES]
 
 
-@dataclass(kw_only=True, init=False, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class ONEArguments(Arguments):
     warm_start: Flag = False
 

@@ -10,7 +10,7 @@ from avalanche_ext.methods.osn.masks import MASK_SEARCH, SharedSubnetworks, capa
 from avalanche_ext.methods.statistics import FitStatistics
 
 
-@dataclass(kw_only=True, init=False, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class WSNArguments(Arguments):
     density: Share = 0.5
     score_lr: Amount = 0.01

@@ -62,7 +62,7 @@ from avalanche_ext.methods.osn.partition import Partition
 from avalanche_ext.methods.statistics import FitStatistics
 
 
-@dataclass(kw_only=True, init=False, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class OSNArguments(Arguments):
     density: Share = 0.5
     score_lr: Amount = 0.01

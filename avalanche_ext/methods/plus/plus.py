@@ -45,7 +45,7 @@ from avalanche_ext.methods.stil.early_stopping import HoldOut
 TaskBytes = Annotated[int | None, or_none(POSITIVE._replace(cast=math.floor))]
 
 
-@dataclass(kw_only=True, init=False, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class STILPlusArguments(Arguments):
     task_bytes: TaskBytes = None
     forward_transfer: Flag = True
@@ -111,7 +111,7 @@ class InheritedSubnetworks(Subnetworks):
         return torch.where(mask | (dense != 0), dense, initial), mask, mask & (not task.returning)
 
 
-@dataclass(kw_only=True, init=False, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class OSNPlusArguments(Arguments):
     task_bytes: TaskBytes = None
     forward_transfer: Flag = True

@@ -74,7 +74,7 @@ from avalanche_ext.search import ADAM, ADAM_FAST, SGD, SGD_FAST, trials
 SIMILARITY_RULE = Rule("'calibrated' or 'printed'", lambda value: value in list(THRESHOLDS))
 
 
-@dataclass(kw_only=True, init=False, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class STILArguments(Arguments):
     energy: SharePerLayer = 0.99
     energy_step: EnergyStep = 0
