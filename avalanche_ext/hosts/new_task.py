@@ -16,7 +16,7 @@ from avalanche_ext.engine.attempt import Naming
 from avalanche_ext.engine.engine import Engine
 from avalanche_ext.engine.head_size import has_one_output
 from avalanche_ext.errors import InputError, require
-from avalanche_ext.inspection.classes import MAX_CLASS_ID, Classes, Label, spelling
+from avalanche_ext.inspection.classes import MAX_CLASS_ID, Classes, Label, class_id, spelling
 from avalanche_ext.inspection.targets import Targets
 from avalanche_ext.serving.finished import FinishedTasks
 
@@ -55,7 +55,10 @@ def _classes_and_columns(
             return Classes(), None
         given = list(map(int, given))
     labels = {each for each in set(given) if spelling(each) != str(targets.ignored)}
-    known = _known_classes(engine, task) or _classes_of_model(engine.own_classes, labels, in_own_loop)
+    own, is_returning = engine.own_classes, task in engine.finished
+    known = _known_classes(engine, task) or _classes_of_model(own, labels, in_own_loop)
+    if known.titles[: len(own.labels)] == own.titles and _number_its_columns(own, labels, in_own_loop, is_returning):
+        return known, [class_id(each) if each in labels else targets.ignored for each in given]
     if are_numbers and is_single:  # The model may score choices one by one, and those cannot be renumbered.
         known = known.extended(range(2 if max(given) > MAX_CLASS_ID else max(2, max(given) + 1)))
     classes = _extended(known, labels, targets, in_own_loop)
@@ -74,31 +77,41 @@ def _known_classes(engine: Engine, label: int) -> Classes | None:
 
 def _classes_of_model(own: Classes, labels: set[Label], in_own_loop: bool) -> Classes:
     """The classes that the model's config names, if the labels are among them: by name, or as their numbers."""
+    if _number_its_columns(own, labels, in_own_loop, is_returning=False):
+        kind = str if isinstance(next(iter(labels)), str) else int
+        return Classes(tuple(map(kind, range(len(own.labels)))), tuple(own.titles))
     named = {column: each for each in labels if (column := own.column(each)) is not None} if own.labels else {}
-    are_numbers = not any(isinstance(each, str) for each in labels)
-    if named and (not are_numbers or (len(named) == len(labels) and not in_own_loop)):
+    if named and (all(isinstance(each, str) for each in labels) or (len(named) == len(labels) and not in_own_loop)):
         return Classes(tuple(named.get(column, each) for column, each in enumerate(own.labels)))
-    # A few small numbers are far more likely a new task than the first of a model's thousand classes.
-    if are_numbers and labels <= set(range(len(own.labels))) and 2 * len(labels) > len(own.labels):
-        return Classes(tuple(range(len(own.labels))), tuple(own.titles))
     return Classes()
+
+
+def _number_its_columns(own: Classes, labels: set[Label], in_own_loop: bool, is_returning: bool) -> bool:
+    """Whether the labels are the numbers of the model's own classes. Those may be called 1 to 5, and then are names."""
+    if not labels or not set(map(class_id, labels)) <= set(range(len(own.labels))):
+        return False
+    are_names = all(own.column(each) is not None and (isinstance(each, str) or not in_own_loop) for each in labels)
+    # A few small numbers are far more likely a new task than the first of a model's thousand classes.
+    return not are_names and (is_returning or 2 * len(labels) > len(own.labels))
 
 
 def _extended(known: Classes, labels: set[Any], targets: Targets, in_own_loop: bool) -> Classes:
     """A user's own loop, and a criterion's `weight`, take a whole number for a column. So there it stays one."""
     weight = getattr(targets.criterion, "weight", None) if targets.wants_class_ids else None
-    if labels and not any(isinstance(each, str) for each in labels):
-        low, high = min(labels), max(labels)
-        can_stay = low >= 0 and high <= MAX_CLASS_ID and known.are_numbered
-        if in_own_loop and not can_stay:
-            raise InputError(
-                f"In your own loop, whole-number labels are the logits' columns, and {low} to {high} cannot be. Give "
-                "the labels as text, and train on the dataset that `learning` returns."
-            )
-        if weight is not None and can_stay and high < len(weight):
-            labels = set(range(len(weight)))
-        elif in_own_loop:
-            labels = set(range(high + 1))
+    are_numbers, ids = not any(isinstance(each, str) for each in labels), list(map(class_id, labels))
+    width = 1 + max(each or 0 for each in ids) if ids and None not in ids and known.are_numbered else None
+    if are_numbers and labels and in_own_loop and width is None:
+        cause = (
+            f"these are {min(labels)} to {max(labels)}" if None in ids else f"the task has {list(known.labels[:10])}"
+        )
+        raise InputError(
+            f"In your own loop, whole-number labels must be the numbers of the logits' columns, and {cause}. Give the "
+            "labels as text, and train on the dataset that `learning` returns."
+        )
+    if weight is not None and width and width <= len(weight) and (are_numbers or len(labels) != len(weight)):
+        labels = set(range(len(weight)))
+    elif are_numbers and in_own_loop and width:
+        labels = set(range(width))
     classes, ignored = known.extended(labels), targets.ignored
     if len(classes.labels) < 2:
         raise InputError(f"A task needs at least two classes, and this one has {list(classes.labels)}. Add another.")

@@ -1,6 +1,7 @@
 """Renaming, reordering or respelling labels changes no answer, and a class is never mistaken for its column."""
 
 import copy
+import itertools
 import random
 from functools import cache, partial
 
@@ -169,6 +170,7 @@ def trained_classifier():
         ([None, *NAMES[1:]], NAMES),
         ([0, 1, 2], [0, 1, 2]),
         ([0, None, 2], [0, 1, 2]),
+        (["0", "1", "2"], ["0", "1", "2"]),
         ([*NAMES, "ambiguous"], [*NAMES, "ambiguous"]),
     ],
 )
@@ -185,6 +187,16 @@ def test_a_trained_head_keeps_its_rows_and_its_names(kind, labels, classes, tmp_
     assert (module({"input_ids": x}, "nli").argmax(1) == x[:, 0] - 1).float().mean() > 0.9
     for served in (strategy, module):
         assert list(served.export("nli").config.id2label.values()) == [*NAMES, *classes[3:]]
+
+
+@pytest.mark.parametrize("spellings", itertools.permutations([NAMES, range(3), "012"], 2))
+def test_a_models_classes_stay_three_under_their_names_and_their_numbers(spellings):
+    model, optimizer = copy.deepcopy(trained_classifier()), partial(torch.optim.SGD, lr=0)
+    strategy = build(ONE, model, optimizer, train_epochs=1, allow_revisit=True)
+    for labels, count in zip(spellings, (3, 1), strict=True):
+        strategy.learn([{"input_ids": x, "labels": labels[at]} for at in range(count) for x in IDS[at::4]], "nli")
+    assert strategy.classes("nli") == list(spellings[0])
+    assert list(strategy.export("nli").config.id2label.values()) == NAMES
 
 
 @pytest.mark.parametrize("labels", [(3, 7), ("3", "7")])
@@ -204,6 +216,7 @@ def test_whole_numbers_take_their_own_rows_of_a_head_without_names(labels):
         (nn.CrossEntropyLoss(ignore_index=0), ("0", "a", "b"), [0, "a", "b"]),
         (nn.CrossEntropyLoss(ignore_index=255), (255, 5, 9), [5, 9]),
         (nn.CrossEntropyLoss(torch.tensor([1.0, 0, 1, 1])), (1, 2, 3), [0, 1, 2, 3]),
+        (nn.CrossEntropyLoss(torch.tensor([1.0, 0, 1, 1])), "123", [0, 1, 2, 3]),
     ],
 )
 def test_the_criterions_arguments_name_labels(criterion, labels, classes):
