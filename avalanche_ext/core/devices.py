@@ -10,7 +10,7 @@ def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def on_solving_device(tensor: Tensor) -> Tensor:
-    """Apple's MPS lacks float64 and most of linear algebra."""
+    """Apple's MPS lacks float64, most of linear algebra, and pooling to a size that does not divide the input's."""
     return tensor.cpu() if tensor.device.type == "mps" else tensor
 
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from avalanche_ext.core.devices import on_solving_device
+
 MAX_INPUTS = 4096
 MAX_SIDE = 32
 PATCH, STRIDE, CELLS = 4, 2, 3
@@ -21,7 +23,9 @@ _CHUNK = 16  # images, whose responses fit the processor's cache
 
 def flattened(x: Tensor) -> Tensor:
     flat = x.reshape(len(x), -1).float()
-    return F.adaptive_avg_pool1d(flat, MAX_INPUTS) if flat.shape[1] > MAX_INPUTS else flat
+    return (
+        F.adaptive_avg_pool1d(on_solving_device(flat), MAX_INPUTS).to(x.device) if flat.shape[1] > MAX_INPUTS else flat
+    )
 
 
 def expanded(x: Tensor, size: int) -> Tensor:
@@ -70,7 +74,8 @@ def pooled_patches(images: Tensor, centre: Tensor, whitening: Tensor, filters: T
 
 def _patches(images: Tensor) -> Tensor:
     """As (images, rows, columns, values). Large images are scaled down."""
-    images = F.adaptive_avg_pool2d(images.float(), (min(images.shape[2], MAX_SIDE), min(images.shape[3], MAX_SIDE)))
+    sides = min(images.shape[2], MAX_SIDE), min(images.shape[3], MAX_SIDE)
+    images = F.adaptive_avg_pool2d(on_solving_device(images.float()), sides).to(images.device)
     return images.unfold(2, PATCH, STRIDE).unfold(3, PATCH, STRIDE).permute(0, 2, 3, 1, 4, 5).flatten(3)
 
 

@@ -19,6 +19,11 @@ def map_leaves(tree: Any, change: Callable[[Any], Any] = lambda leaf: leaf) -> A
 
 def stored_bytes(tree: Any) -> int:
     """The size of the tensors and coded blocks. One that several tasks share is stored, and counted, once."""
+    return sum(leaf_sizes(tree).values())
+
+
+def leaf_sizes(tree: Any) -> dict[int, int]:
+    """By the identity of each tensor and coded block, its bytes."""
     sizes: dict[int, int] = {}
 
     def measure(leaf: object) -> None:
@@ -26,4 +31,4 @@ def stored_bytes(tree: Any) -> int:
             sizes[id(leaf)] = leaf.nbytes if isinstance(leaf, Tensor) else len(leaf)
 
     map_leaves(tree, measure)
-    return sum(sizes.values())
+    return sizes

@@ -20,7 +20,13 @@ from avalanche_ext.inspection.targets import is_id_column
 
 
 def as_list(experiences: Any) -> list[Any]:
-    return list(experiences) if isinstance(experiences, Iterable) else [experiences]
+    listed = list(experiences) if isinstance(experiences, Iterable) else [experiences]
+    if odd := [each for each in listed if not hasattr(each, "logging")]:
+        raise InputError(
+            f"A {type(odd[0]).__name__} is no experience. Train on plain datasets with learn(), or make a benchmark of "
+            "them with avalanche_ext.streams.from_datasets."
+        )
+    return listed
 
 
 def require_samples(experience: Any) -> None:

@@ -94,6 +94,9 @@ class AGEM(Loop, training.AGEM):
 
     title, preset, search = "A-GEM", {"patterns_per_exp": 200}, REPLAY_SEARCH
 
+    def __init__(self, *, model: nn.Module, **kwargs: Any) -> None:
+        super().__init__(model=in_usual_layout(model), **kwargs)
+
     def training_epoch(self, **kwargs: Any) -> None:
         self._memory.buffer_dliter = iter(self._memory.buffer_dataloader) if self._memory.buffers else None
         super().training_epoch(**kwargs)
@@ -170,8 +173,31 @@ class PackNet(Naive):
         epochs = kwargs["train_epochs"]
         after = max(1, epochs // 3) if post_prune_epochs is None else post_prune_epochs
         require(0 < after < epochs, "epochs", epochs, f"over {after}, which PackNet trains for after pruning")
-        kwargs["plugins"] = [PackNetPlugin(after, float(prune_proportion)), *kwargs["plugins"]]
+        kwargs["plugins"] = [_SameOptimizerPackNetPlugin(after, float(prune_proportion)), *kwargs["plugins"]]
         super().__init__(**kwargs)
+
+    def optimizer_step(self) -> None:
+        """Avalanche only zeroes the gradients of earlier tasks' weights, so weight decay would still move them."""
+        decays = any(group["weight_decay"] for group in self.optimizer.param_groups)
+        layers: list[Any] = [layer for layer in self.model.modules() if decays and hasattr(layer, "task_index")]
+        before = [layer.wrappee.weight.detach().clone() for layer in layers]
+        super().optimizer_step()
+        for layer, weight in zip(layers, before, strict=True):
+            live = layer.wrappee.weight.detach()
+            live.copy_(weight.where(layer.task_index < layer.task_count, live))
+
+
+class _SameOptimizerPackNetPlugin(PackNetPlugin):
+    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        """Avalanche builds a new optimizer from the old one's defaults, which AdamW does not take."""
+        strategy.optimizer.state.clear()
+
+
+def in_usual_layout(model: nn.Module) -> nn.Module:
+    """Our backbones' convolutions are stored channels last, where Avalanche's A-GEM fails and PackNet prunes a copy."""
+    for weight in model.parameters():
+        weight.data = weight.data.contiguous()
+    return model
 
 
 class LogitsOnly(nn.Module):
@@ -192,7 +218,7 @@ def giving_logits(model: nn.Module) -> nn.Module:
 
 def _packed(run: Run, model: nn.Module) -> nn.Module:
     _require_labels(run)
-    for layer in model.modules():
+    for layer in in_usual_layout(model).modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is None:  # Avalanche's needs one to freeze.
             layer.bias = nn.Parameter(torch.zeros(len(layer.weight)), requires_grad=False)
     try:

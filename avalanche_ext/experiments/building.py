@@ -86,7 +86,11 @@ def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
     device = torch.device(run.device)
     if (device.index or 0) >= torch.get_device_module(device).device_count():
         raise InputError(f"This machine has no device {run.device}. Use --device cpu.")
+    if run.strategy == "packnet" and run.schedule == "plateau":
+        raise InputError("packnet prunes at a fixed epoch, and a plateau may end a task before. Set another schedule.")
     model = build_model(run, stream).to(run.device)
+    if run.method.family is None and not hasattr(run.method.make, "plugin_type"):
+        baselines.in_usual_layout(model)
     make = run.method.make
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")

@@ -1,7 +1,7 @@
 """The main job: check, tune, run, and write the results."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,16 @@ from filelock import FileLock, Timeout
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import ContinualMetrics
-from avalanche_ext.experiments import building, figures, outputs, results, run_data, tables, tracking, tuning
+from avalanche_ext.experiments import building, catalog, figures, outputs, results, run_data, tables, tracking, tuning
 from avalanche_ext.experiments.executors import execute_all, workers
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.results import Record
 from avalanche_ext.experiments.runner import finished_record
 from avalanche_ext.experiments.settings import Job, Run
 from avalanche_ext.experiments.slurm import asks_for_gpus
+from avalanche_ext.inspection.nests import checksum, tensors_in
+
+Identify = Callable[[Run], dict[str, str]]  # gives the checksums under which a run is stored and reused
 
 
 def compare(job: Job, command: str) -> bool:
@@ -26,7 +29,7 @@ def compare(job: Job, command: str) -> bool:
     planned = plan_runs(job)
     if job.wandb is not None:
         tracking.require_login(job.wandb, job.folder)
-    checksum = _check(planned, on_slurm=job.slurm is not None)
+    identify = _check(planned, on_slurm=job.slurm is not None)
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(job.folder / ".lock", timeout=0).acquire()
@@ -36,9 +39,9 @@ def compare(job: Job, command: str) -> bool:
         raise InputError(f"Cannot write to {job.folder}: {error.strerror}. Choose another --out.") from None
     with lock:
         _claim(job.folder)
-        best = _tune(job, checksum, command) if job.tune else {}
+        best = _tune(job, identify, command) if job.tune else {}
         earlier = _earlier(job.folder / "results.json")
-        records = results.with_fwt_vs_one(_run_all(job, plan_runs(job, best), checksum, job.wandb, earlier))
+        records = results.with_fwt_vs_one(_run_all(job, plan_runs(job, best), identify, job.wandb, earlier))
         records = [record | {"tuned": True} if record["strategy"] in best else record for record in records]
         config = job.model_dump()
         if kept := results.write_results(job.folder / "results.json", records, command, config=config):
@@ -68,24 +71,33 @@ def _claim(folder: Path) -> None:
             raise InputError(f"{path} was not written by this command. Move it, or choose another --out.")
 
 
-def _check(runs: list[Run], on_slurm: bool) -> str:
-    """Read the data and build every strategy once, so that bad input stops the job before any training."""
-    checksum, streams = run_data.data_checksum(runs[0]), {}
+def _check(runs: list[Run], on_slurm: bool) -> Identify:
+    """Reads the data and builds every strategy once, so that bad input stops the job before any training."""
+    data: dict[tuple[str, int], str] = {}
+
+    def data_of(run: Run, seed: int) -> str:
+        if (key := (run_data.benchmark_arguments(run), seed)) not in data:
+            data[key] = run_data.data_checksum(run, seed)
+        return data[key]
+
+    at_seed_0, streams, weights = data_of(runs[0], 0), {}, {}
     here = {"seed": 0, "device": "cpu"} if on_slurm else {"seed": 0}  # A login node has no GPU.
     for run in {run.label: run.model_copy(update=here) for run in runs}.values():
         if (kind := (run.heads, run_data.benchmark_arguments(run))) not in streams:
             streams[kind] = run_data.build_stream(run)
         stream = streams[kind]
-        building.build_strategy(building.with_automatic_choices(run, stream), stream, ContinualMetrics())
-    return checksum
+        model = building.build_strategy(building.with_automatic_choices(run, stream), stream, ContinualMetrics()).model
+        is_ours = run.model is None or run.model in catalog.MODELS
+        weights[run.label] = "" if is_ours else checksum(tensors_in(model.state_dict()))
+    return lambda run: {"data_checksum": at_seed_0, "contents": data_of(run, run.seed) + weights[run.label]}
 
 
-def _tune(job: Job, checksum: str, command: str) -> dict[str, dict[str, Any]]:
+def _tune(job: Job, identify: Identify, command: str) -> dict[str, dict[str, Any]]:
     """By label, the settings that won on validation data."""
     trials, path = tuning.plan_trials(job), job.folder / "tuning.json"
     if untried := sorted({run.label for run in plan_runs(job)} - {trial.label for trial in trials}):
         _say(f"Not tuned, because no setting is left that the trials would vary: {', '.join(untried)}.")
-    records = _run_all(job, [run for trial in trials for run in trial.runs], checksum, None, _earlier(path))
+    records = _run_all(job, [run for trial in trials for run in trial.runs], identify, None, _earlier(path))
     best = tuning.winners(trials, records)
     results.write_results(path, records, command, best=best)
     return best
@@ -99,9 +111,11 @@ def _earlier(path: Path) -> list[Record]:
         return []
 
 
-def _run_all(job: Job, runs: list[Run], checksum: str, project: str | None, earlier: Sequence[Record]) -> list[Record]:
+def _run_all(
+    job: Job, runs: list[Run], identify: Identify, project: str | None, earlier: Sequence[Record]
+) -> list[Record]:
     """A run that is finished in the job's folder, or among the `earlier` records, is not repeated."""
-    runs = [run.model_copy(update={"data_checksum": checksum}) for run in runs]
+    runs = [run.model_copy(update=identify(run)) for run in runs]
     unique, folder = {run.key: run for run in runs}, job.folder.resolve()
     known = {record.get("key"): record for record in earlier if results.is_finished(record)}
     stored = {key: finished_record(run, folder) or known.get(key) for key, run in unique.items()}

@@ -163,7 +163,7 @@ def similar_tasks(groups: Sequence[Group]) -> Figure | None:
         heading = "Every layer" if len(agreeing) == 1 else _layers_title(layers)
         panel.set(title=heading, xlabel="Earlier task", ylabel="New task")
         _whole_ticks(panel.xaxis, panel.yaxis)
-    figure.suptitle(f"{_name(group, groups)}, seed {seed}\nDark pairs were found similar, and pale ones were not.")
+    figure.suptitle(f"{_title(group, groups)}, seed {seed}\nDark pairs were found similar.")
     return figure
 
 

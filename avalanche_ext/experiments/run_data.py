@@ -17,6 +17,7 @@ from avalanche_ext.datasets.experiences import classes, classes_of, task_labels
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import catalog
 from avalanche_ext.experiments.settings import Run
+from avalanche_ext.inspection.nests import checksum, tensors_in
 from avalanche_ext.streams import from_archive, own_data
 from avalanche_ext.streams.scenarios import with_stream_ids
 from avalanche_ext.streams.tasks import first, make_benchmark
@@ -86,19 +87,17 @@ def _benchmark(name: str, data: str | None, tasks: int | None, seed: int, scenar
     return benchmark
 
 
-def data_checksum(run: Run) -> str:
-    """Of the stream at seed 0. All of our own streams' data counts, and a sample of anyone else's."""
+def data_checksum(run: Run, seed: int) -> str:
+    """Of every sample of the stream that this seed gives."""
     _benchmark.cache_clear()  # The files may have changed since an earlier job in this process.
-    benchmark, digest = build_benchmark(run, 0), hashlib.sha256()
+    benchmark = build_benchmark(run, seed)
     if hasattr(benchmark, "parts"):
-        digest.update(repr([part and part.checksum() for task in benchmark.parts for part in task[:3]]).encode())
-    else:
-        for experience in (*benchmark.train_stream, *benchmark.test_stream):
-            dataset = experience.dataset.eval()
-            digest.update(str(len(dataset)).encode())
-            for batch in read(dataset, torch.linspace(0, len(dataset) - 1, 64).long(), 64):
-                digest.update(b"".join(column.cpu().contiguous().numpy().tobytes() for column in batch[:2]))
-    return digest.hexdigest()[:16]
+        checksums = [part and part.checksum() for task in benchmark.parts for part in task[:3]]
+        return hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
+    datasets = [each.dataset.eval() for name in sorted(benchmark.streams) for each in benchmark.streams[name]]
+    seed_globals(torch.device("cpu"), "checksum")
+    batches = (batch for dataset in datasets for batch in read(dataset, torch.arange(len(dataset)), 256))
+    return checksum(tensor for batch in batches for tensor in tensors_in(batch))
 
 
 def build_stream(run: Run) -> Stream:

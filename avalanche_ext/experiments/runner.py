@@ -49,10 +49,11 @@ def _unfinished_path(run: Run, folder: Path) -> Path:
 def _prepare_process(run: Run) -> None:
     torch.set_num_threads(run.threads)
     torch.set_flush_denormal(True)  # Adam's averages for dead units decay into denormals, which are slow.
-    if run.device == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Otherwise glibc gives large tensors back to the system, and every step pays for fresh pages.
-        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, KEPT_BYTES)
+    libc = ctypes.CDLL(None) if run.device == "cpu" and platform.libc_ver()[0] == "glibc" else None
+    # Otherwise glibc gives large tensors back to the system, and every step pays for fresh pages. Up to 2.34 it
+    # refuses the first setting, and the second alone would slow a run.
+    if libc is not None and libc.mallopt(M_MMAP_THRESHOLD, KEPT_BYTES):
+        libc.mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
 
 
 def execute(run: Run, folder: Path, separate: list[float] | None, project: str | None, progress: bool) -> Record:

@@ -176,14 +176,15 @@ class Run(Shared, Training):
     options: dict[str, Any]
     seed: CountOrZero
     first_tasks: Count | None = None
-    data_checksum: str = ""
+    data_checksum: str = ""  # of the stream at seed 0, so that all of a row's seeds have the same
+    contents: str = ""  # the checksums of this seed's stream, and of a model's weights that we did not draw
 
     def settings(self) -> dict[str, Any]:
         """The checksum stands for the data, wherever it lies."""
         unused = set() if self.schedule == "plateau" else {"plateau_epochs", "plateau_factor", "min_lr", "held_out"}
         # Left out, so that a run still compares with results from before these settings existed.
         unused |= {key for key in _LATER_SETTINGS if getattr(self, key) == Run.model_fields[key].default}
-        return self.model_dump(exclude={"data", *unused})
+        return self.model_dump(exclude={"data", "contents", *unused})
 
     @property
     def method(self) -> Description:
@@ -197,7 +198,7 @@ class Run(Shared, Training):
     @property
     def key(self) -> str:
         """A stored run is reused only under the same key, so a changed default or a new version runs it again."""
-        deciding = [self.settings(), self.arguments, VERSION]
+        deciding = [self.settings(), self.arguments, self.contents, VERSION]
         digest = hashlib.sha256(json.dumps(deciding, sort_keys=True, default=str).encode()).hexdigest()
         name = re.sub(r"[^A-Za-z0-9+-]", "_", self.strategy)[-40:]
         return f"{name}-seed{self.seed}-{digest[:16]}"

@@ -1,7 +1,5 @@
 """After an error, the user is told what became of the task, and cannot store the same one twice by trying again."""
 
-import hashlib
-
 import torch
 from avalanche.benchmarks.utils import AvalancheDataset
 
@@ -10,7 +8,7 @@ from avalanche_ext.datasets.collating import collate
 from avalanche_ext.datasets.experiences import classes_of
 from avalanche_ext.engine.attempt import Attempt, Stage
 from avalanche_ext.errors import InputError
-from avalanche_ext.inspection.nests import tensors_in
+from avalanche_ext.inspection.nests import checksum, tensors_in
 
 COMPARED_SAMPLES = 16
 
@@ -56,9 +54,7 @@ class Endings:
 def _digest(dataset: AvalancheDataset, attempt: Attempt, size: int) -> str:
     labels = dict(enumerate(attempt.naming.classes.labels))
     present = [labels.get(column) for column in classes_of(dataset).unique().tolist()] if labels else []
-    digest = hashlib.sha256(repr((len(dataset), present)).encode())
     with private_randomness(torch.device("cpu"), "digest"):
-        for rows in torch.linspace(0, len(dataset) - 1, COMPARED_SAMPLES).long().split(size):
-            for tensor in tensors_in(collate(dataset.eval(), rows.tolist(), size)[:2]):
-                digest.update(tensor.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+        rows = torch.linspace(0, len(dataset) - 1, COMPARED_SAMPLES).long().split(size)
+        samples = checksum(tensors_in([collate(dataset.eval(), each.tolist(), size)[:2] for each in rows]))
+    return repr((len(dataset), present, samples))

@@ -57,7 +57,7 @@ class Loop(Steps):
         state = self._save_train_state()
         try:
             with private_randomness(self.device, self.seed, "evaluation"), self._task_labels.keeping_place():
-                return super().eval(exp_list, **kwargs)
+                return super().eval(as_list(exp_list), **kwargs)
         except BaseException:
             self._undo_growth()
             self._load_train_state(state)

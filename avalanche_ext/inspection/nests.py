@@ -1,6 +1,7 @@
 """Inputs and outputs that are one tensor, or any nest of dicts, lists and tuples over tensors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +32,14 @@ def tensors_in(nest: Nest) -> Iterator[Tensor]:
     elif isinstance(nest, Mapping | list | tuple):
         for value in nest.values() if isinstance(nest, Mapping) else nest:
             yield from tensors_in(value)
+
+
+def checksum(tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(repr((tensor.shape, tensor.dtype)).encode())
+        digest.update(tensor.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def row_count(nest: Nest) -> int:

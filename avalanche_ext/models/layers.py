@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avalanche_ext.core.devices import on_solving_device
+
 Dropout = nn.Dropout  # Checkpoints of version 0.3 and earlier name it here.
 
 
@@ -66,8 +68,8 @@ class AveragePool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu:
             return nn.functional.adaptive_avg_pool2d(x, self.size)
-        identities = (torch.eye(side, dtype=x.dtype, device=x.device) for side in x.shape[-2:])
-        rows, columns = (nn.functional.adaptive_avg_pool1d(identity, self.size) for identity in identities)
+        identities = (on_solving_device(torch.eye(side, dtype=x.dtype, device=x.device)) for side in x.shape[-2:])
+        rows, columns = (nn.functional.adaptive_avg_pool1d(each, self.size).to(x.device) for each in identities)
         return rows.T @ x @ columns
 
 

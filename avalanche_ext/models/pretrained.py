@@ -1,6 +1,7 @@
 """An image or text model from the Hugging Face Hub as a backbone, with a LoRA adapter and a new head."""
 
 import inspect
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_ext.errors import InputError
+from avalanche_ext.inspection.capture import watching
 
-_QUERIES_AND_VALUES = re.compile(r"(.*\.)?(query|value|[qv](_proj|_lin)?|qkv|c_attn)")
+_QUERIES_AND_VALUES = re.compile(r"(.*\.)?((query|value|q|v|qkv)(_proj|_lin)?|Wqkv|query_key_value|c_attn)")
 
 
 class ImageFeatures(nn.Module):
@@ -36,6 +38,8 @@ class ImageFeatures(nn.Module):
         outputs = self.backbone(x.expand(-1, 3, -1, -1), **self.options)
         if isinstance(outputs, Tensor):  # timm has pooled them.
             return outputs
+        if hasattr(self.backbone, "post_layernorm") and outputs.get("pooler_output") is not None:  # as in CLIP
+            return outputs.pooler_output
         states = outputs.last_hidden_state
         if states.dim() == 4:
             return states.mean((2, 3))
@@ -70,15 +74,25 @@ def pretrained_classifier(
         raise InputError("image_size needs images, and these inputs are texts. Leave it out.")
     try:
         backbone = _backbone(name, None if input_shape is None else image_size or input_shape[-1])
+        body = TextFeatures(backbone) if input_shape is None else ImageFeatures(backbone, image_size, lora_rank > 0)
+        width, called = _tried(name, body, backbone, input_shape)
         if lora_rank:
-            _add_adapter(backbone, lora_rank)
+            _add_adapter(backbone, lora_rank, called)
     except ImportError as error:
         raise InputError(f'{name} needs {error.name}. In a clone, run: pip install -e ".[pretrained]"') from None
-    body = TextFeatures(backbone) if input_shape is None else ImageFeatures(backbone, image_size, lora_rank > 0)
-    example = torch.zeros(1, 1, dtype=torch.long) if input_shape is None else torch.zeros(1, *input_shape)
-    with torch.no_grad():
-        width = body.eval()(example).shape[1]
     return nn.Sequential(body, nn.Linear(width, classes)).train()
+
+
+@torch.no_grad()
+def _tried(name: str, body: nn.Module, backbone: nn.Module, shape: Sequence[int] | None) -> tuple[int, set[str]]:
+    """The number of features, and the layers that are called. Some models read a layer's weight without calling it."""
+    x = torch.zeros(1, 1, dtype=torch.long) if shape is None else torch.arange(math.prod(shape)).sin().view(1, *shape)
+    called: set[str] = set()
+    with watching(dict(backbone.named_modules()), lambda layer, *_: called.add(layer)):
+        features = body.eval()(x)
+    if not torch.allclose(features, body(x), rtol=1e-3, atol=1e-3):
+        raise InputError(f"{name} gives other features each time, also in evaluation mode. Choose another model.")
+    return features.shape[1], called
 
 
 def _backbone(name: str, side: int | None) -> nn.Module:
@@ -114,20 +128,26 @@ def _from_transformers(name: str, kind: str) -> nn.Module:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):  # No pooler is read.
         warnings.warn(f"{name} lacks {len(missing)} weights, such as {missing[0]}. They start at random.", stacklevel=2)
+    if hasattr(model.config, "mask_ratio"):  # A masked autoencoder would go on hiding random patches.
+        model.config.mask_ratio = 0.0
+    if hasattr(model, "vision_model") and hasattr(model, "text_model"):
+        return model.vision_model if kind == "image" else model.text_model
     if model.main_input_name != {"image": "pixel_values", "text": "input_ids"}[kind]:
         raise InputError(f"{name} is no {kind} model, and the benchmark has {kind}s. Choose another model.")
     return model
 
 
-def _add_adapter(backbone: Any, rank: int) -> None:
-    """On attention's queries and values or, in a network without them, on the spatial convolutions."""
+def _add_adapter(backbone: Any, rank: int, called: set[str]) -> None:
+    """On attention's queries and values. Failing those, on a convolutional network's spatial convolutions, and on any
+    other's dense layers.
+    """
     import peft
 
-    layers = dict(backbone.named_modules())
-    attention = [n for n, layer in layers.items() if hasattr(layer, "weight") and _QUERIES_AND_VALUES.fullmatch(n)]
+    layers = {name: layer for name, layer in backbone.named_modules() if name in called and hasattr(layer, "weight")}
+    attention = list(filter(_QUERIES_AND_VALUES.fullmatch, layers))
     spatial = [n for n, m in layers.items() if isinstance(m, nn.Conv2d) and m.groups == 1 and m.kernel_size != (1, 1)]
-    if not attention and not spatial:
+    dense = [name for name, layer in layers.items() if isinstance(layer, nn.Linear)]
+    has_attention = any(_QUERIES_AND_VALUES.fullmatch(name) for name, _ in backbone.named_modules())
+    if not (adapted := attention or (dense if has_attention else spatial or dense)):
         raise InputError("This model has no layer that we know to adapt. Use --set lora_rank=0, or build it yourself.")
-    peft.inject_adapter_in_model(
-        peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=attention or spatial), backbone
-    )
+    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=adapted), backbone)

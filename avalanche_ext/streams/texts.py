@@ -24,7 +24,7 @@ from avalanche_ext.streams.own_data import SPLITS, deal, set_test_aside
 from avalanche_ext.streams.tasks import Task, first, make_benchmark
 
 MAX_BYTES = 2**28
-MAX_TOKENS = 8192
+MAX_TOKENS, TOKENIZED_AT_ONCE = 8192, 256
 PADDING = -1  # No tokenizer has this id, and some have none for padding.
 
 Rows = dict[str, dict[str, list[int]]]  # the rows' numbers, by split and class
@@ -86,7 +86,7 @@ def from_csv(
 
 def _read(path: Path, text: str, label: str, task: str | None) -> Iterator[_Row]:
     lines = _lines(path)
-    _, header = next(lines, (0, []))
+    _, header, delimiter = next(lines, (0, [], ","))
     names = [name.casefold() for name in header]
     wanted = {"text": text, "label": label, "task": task or "task", "split": "split"}
     columns = {role: names.index(name) for role, given in wanted.items() if (name := str(given).casefold()) in names}
@@ -98,7 +98,8 @@ def _read(path: Path, text: str, label: str, task: str | None) -> Iterator[_Row]
             )
     if twice := [names[at] for at in columns.values() if names.count(names[at]) > 1]:
         raise InputError(f"{path} has two columns called {twice[0]!r}. Rename one.")
-    for number, cells in lines:
+    labels, spanning = set(), {}
+    for number, cells, _ in lines:
         where = f"Line {number} of {path}"
         if any(cells[len(header) :]):
             raise InputError(f"{where} has more cells than the first line. Put a text with commas in quotes.")
@@ -110,11 +111,21 @@ def _read(path: Path, text: str, label: str, task: str | None) -> Iterator[_Row]
             raise InputError(f"{where} names the columns again. Remove that line.")
         if "split" in found and found["split"].lower() not in SPLITS:
             raise InputError(f"{where}: {unknown('split', found['split'], SPLITS)}")
+        labels.add(found["label"])
+        if "\n" in (whole := delimiter.join(cells)):
+            spanning[number] = [line.split(delimiter) for line in whole.split("\n") if line.strip()]
         yield _Row(found["text"], found["label"], found.get("task", ""), SPLITS.get(found.get("split", "").lower(), ""))
+    for number, inner in spanning.items():  # Two stray quotes make one cell of all the rows between them.
+        if all(len(row) >= len(header) and labels & {cell.strip() for cell in row} for row in inner):
+            raise InputError(
+                f"The {len(inner)} lines up to line {number} of {path} look like rows, but lie between two quotes. Put "
+                "a text that begins with a quote in quotes, and double those inside it."
+            )
 
 
-def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each line that is not empty, with its number."""
+def _lines(path: Path) -> Iterator[tuple[int, list[str], str]]:
+    """Each line that is not empty: its number, its cells, and what stands between them."""
+    csv.field_size_limit(max(MAX_BYTES, csv.field_size_limit()))
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB. Use a part of it, or a benchmark of your own.")
@@ -124,7 +135,7 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
             reader = csv.reader(file, delimiter=max(",;\t", key=heading.count), skipinitialspace=True, strict=True)
             for cells in reader:
                 if any(cells := [unicodedata.normalize("NFC", cell.strip()) for cell in cells]):
-                    yield reader.line_num, cells
+                    yield reader.line_num, cells, reader.dialect.delimiter
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path given as data.") from None
     except UnicodeDecodeError:
@@ -162,8 +173,11 @@ def _token_ids(texts: list[str], name: str, max_tokens: int) -> Tensor:
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = textwrap.shorten(str(error), 160)
         raise InputError(f"Cannot load a tokenizer from {name} ({cause}). Name a text model on the Hub.") from None
-    ids = tokenizer(texts, truncation=True, max_length=min(max_tokens, tokenizer.model_max_length)).input_ids
-    return pad_sequence([torch.tensor(row, dtype=torch.long) for row in ids], True, PADDING)
+    most, rows = min(max_tokens, tokenizer.model_max_length), list[Tensor]()
+    for at in range(0, len(texts), TOKENIZED_AT_ONCE):  # A tokenizer's output takes far more memory than its ids.
+        ids = tokenizer(texts[at : at + TOKENIZED_AT_ONCE], truncation=True, max_length=most).input_ids
+        rows += [torch.tensor(row, dtype=torch.long) for row in ids]
+    return pad_sequence(rows, True, PADDING)
 
 
 def _task(ids: Tensor, splits: Rows, classes: Sequence[str]) -> Task:

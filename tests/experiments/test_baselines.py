@@ -11,7 +11,12 @@ from scipy.optimize import minimize
 from torch.utils.data import TensorDataset
 
 from avalanche_ext.errors import DivergedError
+from avalanche_ext.evaluation import ContinualMetrics
 from avalanche_ext.experiments.baselines import EWC, GEM, LeastSquaresGEMPlugin, LwF
+from avalanche_ext.experiments.building import build_strategy
+from avalanche_ext.experiments.planning import plan_runs
+from avalanche_ext.experiments.run_data import build_stream
+from avalanche_ext.experiments.settings import Job
 from tests.helpers import blobs, small_model, trained
 
 
@@ -63,3 +68,25 @@ def test_lwf_with_one_head_distils_every_class_seen():
 def test_ewc_says_when_it_diverges():
     with pytest.raises(DivergedError, match="task 1.*penalty"):
         trained(EWC, benchmark().train_stream, ewc_lambda=1e30, optimizer=lambda p: torch.optim.SGD(p, 0.1))
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
+@pytest.mark.parametrize("model", ["mlp", "lenet5"])
+def test_packnet_leaves_room_in_every_layer_and_changes_no_earlier_task(model, optimizer):
+    settings = {"optimizer": optimizer, "weight_decay": 0.1, "width": 0.1}
+    (run,) = plan_runs(Job(strategies=["packnet"], tasks=2, shots=[4], epochs=2, model=model, set=settings))
+    strategy = build_strategy(run, stream := build_stream(run), ContinualMetrics())
+    x, logits = torch.randn(3, 1, 8, 8), []
+    for experience in stream.train:
+        strategy.train(experience)
+        logits.append(strategy.model.eval()(x, torch.zeros(3, dtype=torch.long)))
+    owned = [
+        (layer.task_index == 0).float().mean() for layer in strategy.model.modules() if hasattr(layer, "task_index")
+    ]
+    assert torch.equal(*logits) and owned == pytest.approx([0.25] * len(owned), abs=0.02)
+
+
+def test_every_baseline_that_takes_convolutions_runs_on_them(compare):
+    names = "ewc lwf gem agem replay der si mas avalanche.training.AGEM@patterns_per_exp=20"
+    status, runs = compare(f"--model convnet --shots 4 --test-shots 2 --strategies {names}")
+    assert status == 0, [run.get("error") for run in runs]

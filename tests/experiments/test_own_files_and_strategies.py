@@ -3,11 +3,12 @@
 import os
 
 import pytest
+import torch
 
 from avalanche_ext.experiments import cli, outputs, runner, tracking
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.settings import Job
-from tests.helpers import FIXTURES
+from tests.helpers import FIXTURES, blobs, own_code
 
 JOB = "--strategies naive"
 
@@ -89,3 +90,19 @@ def test_wandb_starts_with_its_folders_set(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         tracking.require_login("project", tmp_path)
     assert seen == [str(tmp_path / "wandb")]
+
+
+@pytest.mark.parametrize("changed", ["nothing", "an input", "a label", "a weight"])
+def test_a_run_is_reused_only_if_all_its_data_and_weights_are_the_same(changed, compare, tmp_path, monkeypatch):
+    def key():
+        torch.save(samples, tmp_path / "data")
+        torch.save(weights, tmp_path / "weights")
+        own = "--benchmark tests.helpers.own_code.stored_benchmark --model tests.helpers.own_code.stored_model"
+        return compare(f"{JOB} {own} --data {tmp_path / 'data'} --seeds 1")[1][0]["key"]
+
+    monkeypatch.setenv("WEIGHTS", str(tmp_path / "weights"))
+    samples, weights = [blobs(seed, 300) for seed in range(2)], own_code.model(12, 3).state_dict()
+    before = key()
+    for name, tensor in {"an input": samples[1][0], "a label": samples[1][1], "a weight": weights["0.bias"]}.items():
+        tensor[1] += name == changed
+    assert (key() == before) == (changed == "nothing")

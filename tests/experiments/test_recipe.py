@@ -188,3 +188,29 @@ def test_the_router_row_is_stil_plus_without_its_networks(compare):
     _, (whole, alone) = compare("--strategies stil+ router --scenario class --set router_size=100 optimizer=adam")
     assert alone["acc"] == pytest.approx(whole["router_acc"]) and alone["inference_bytes"] < 20 * 100 * 5
     assert compare("--strategies router", "with labels")[0] == 2
+
+
+def small_hub_model(kind, folder, monkeypatch):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    images = sizes | {"image_size": 28, "patch_size": 7}
+    if kind == "eva":
+        create = timm.create_model
+        monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, depth=1, **options))
+        return "timm/eva02_tiny_patch14_224"
+    clip = transformers.CLIPConfig(text_config=sizes, vision_config=images)
+    transformers.AutoModel.from_config(clip if kind == "clip" else transformers.ViTMAEConfig(**images)).save_pretrained(
+        folder
+    )
+    return str(folder)
+
+
+@pytest.mark.parametrize("kind", ["eva", "clip", "mae"])
+def test_every_adapter_is_called_and_two_evaluations_agree(kind, tmp_path, monkeypatch):
+    network, x = (
+        pretrained_classifier(small_hub_model(kind, tmp_path, monkeypatch), (3, 28, 28), 3),
+        torch.randn(2, 3, 28, 28),
+    )
+    network(x).square().sum().backward()
+    gradients = [parameter.grad for name, parameter in network.named_parameters() if "lora_B" in name]
+    assert gradients and all(gradient is not None for gradient in gradients)
+    torch.testing.assert_close(network.eval()(x), network(x))

@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the CUDA tests run on the real GPU")
 @pytest.mark.skipif(
-    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    torch.version.cuda is None or not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this torch cannot host the simulated GPU",
 )
 def test_the_cuda_tests_pass_on_the_simulated_gpu():

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.core import SupervisedPlugin
 from torch import nn
@@ -10,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from avalanche_ext import STILPlus
 from avalanche_ext.experiments.baselines import EWC
+from avalanche_ext.streams import from_datasets
 from tests.helpers import blobs
 
 
@@ -60,3 +62,15 @@ def dying(**arguments):
     strategy = STILPlus(**arguments)
     strategy.train = lambda *_, **__: os._exit(1)
     return strategy
+
+
+def stored_benchmark(data, seed):
+    """Each seed has samples of its own."""
+    samples = TensorDataset(*torch.load(data)[seed])
+    return from_datasets([samples] * 2, [samples] * 2)
+
+
+def stored_model():
+    network = model(12, 3)
+    network.load_state_dict(torch.load(os.environ["WEIGHTS"]))
+    return network

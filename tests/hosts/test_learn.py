@@ -246,3 +246,9 @@ def test_heads_of_many_sizes_work_with_periodic_evaluation_and_avalanches_plugin
     strategy.forget("zed")
     strategy.save(tmp_path / "state")
     assert share_right(load(tmp_path / "state", MODELS["plain"]()), "café", "café") > 0.85
+
+
+@pytest.mark.parametrize("use", ["train", "eval"])
+def test_samples_in_place_of_experiences_are_refused_with_the_fix(use):
+    with pytest.raises(InputError, match="tuple is no experience.*learn"):
+        getattr(build(ONE), use)(customer("acme"))

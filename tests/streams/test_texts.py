@@ -14,6 +14,8 @@ CONFIGS = {
     "bert": transformers.BertConfig(intermediate_size=32, **SIZES),
     "distilbert": transformers.DistilBertConfig(hidden_dim=32, **SIZES),
     "gpt2": transformers.GPT2Config(bos_token_id=2, eos_token_id=3, **SIZES),
+    "deberta": transformers.DebertaV2Config(intermediate_size=32, **SIZES),
+    "neox": transformers.GPTNeoXConfig(intermediate_size=32, **SIZES),
     "t5": transformers.T5Config(d_ff=32, d_kv=8, **SIZES),
 }
 CLEAN = 'text,label,split\n"a, a",x,train\nb,y,train\na,x,test\nb b,y,test\n'
@@ -63,6 +65,9 @@ def test_a_file_gives_padded_tokens_however_it_was_saved(content, read):
         (CLEAN.replace("b,y,train", "b,,train"), "Line 3 .* no label"),
         (CLEAN.replace("y,train", "y,tarin"), "Line 3 .*Did you mean 'train'"),
         (CLEAN + "a,X,train\n", "differ only in case"),
+        (CLEAN + "a,1,train\nb,1.0,train\n", "differ only in spelling"),
+        (CLEAN + '"so,x,train\nb,y,train\na 5",x,train\n', "3 lines up to line 8 .* between two quotes"),
+        ('label\ttext\nx\t"a\ny\tb, b\ny\tc"\ny\ta\n', "between two quotes"),
         (CLEAN + CLEAN, "Line 6 .* names the columns again"),
         (CLEAN.replace("test", "train"), "has the split test"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
@@ -72,6 +77,10 @@ def test_a_file_gives_padded_tokens_however_it_was_saved(content, read):
 def test_a_doubtful_file_is_refused_with_the_cause(content, message, read):
     with pytest.raises(InputError, match=message):
         read(content)
+
+
+def test_a_text_may_be_long_and_have_several_lines(read):
+    assert len(read(CLEAN + f'"a, b,\nso, x,\n{"c " * 70_000}",x,train\n').parts[0].train) == 3
 
 
 def test_a_label_is_the_same_with_any_kind_of_space(read):
