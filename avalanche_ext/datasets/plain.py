@@ -12,8 +12,9 @@ from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
+from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.datasets.collating import TASK_KEY
-from avalanche_ext.errors import InputError
+from avalanche_ext.errors import InputError, refusal_of
 from avalanche_ext.inspection.nests import row_count
 
 
@@ -38,9 +39,20 @@ class OnPlainSamples:
     """Gives a user's collator the samples as the user's dataset has them, without our task label."""
 
     collate_fn: Callable[[list[Any]], Any]
+    unread: tuple[str, ...] = ()  # keys that the collator cannot take
+
+    @staticmethod
+    def of(collate_fn: Callable[[list[Any]], Any], sample: Any) -> "OnPlainSamples":
+        """Tokenized rows often still have their text, which a Trainer drops before it collates."""
+        texts = tuple(key for key in sample if isinstance(sample[key], str)) if hasattr(sample, "keys") else ()
+        with private_randomness(torch.device("cpu")):
+            is_refused = texts and refusal_of(lambda: collate_fn([dict(sample), dict(sample)]))
+            return OnPlainSamples(collate_fn, texts if is_refused else ())
 
     def __call__(self, samples: list[Any]) -> Any:
         are_dicts = isinstance(samples[0], Mapping)
+        if self.unread:
+            samples = [{k: v for k, v in sample.items() if k not in self.unread} for sample in samples]
         if len({int(sample[TASK_KEY if are_dicts else -1]) for sample in samples}) > 1:
             return self.collate_fn(samples)  # Under replay, only the collator knows where each sample's row ends up.
         if are_dicts:

@@ -20,12 +20,13 @@ from avalanche_ext.engine.part import Part, PartList
 from avalanche_ext.engine.progress import ModelBackup, Progress, reset_model, show_latest_task, unused_head
 from avalanche_ext.engine.runner import ModelRunner, require_finite
 from avalanche_ext.engine.samples import TaskData
+from avalanche_ext.engine.state_files import StateFiles, require_samples
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.engine.trial import Passes
 from avalanche_ext.errors import InputError, UnsafeModelError, is_machine_failure
 from avalanche_ext.inspection.attributes import plain_attributes
 from avalanche_ext.inspection.classes import Classes
-from avalanche_ext.inspection.heads import class_names
+from avalanche_ext.inspection.heads import class_names, name_classes
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Plan, Role
 from avalanche_ext.serving.finished import FinishedTasks, Visit
@@ -50,6 +51,7 @@ class Engine:
         self.plan: Plan | None = None
         self.task: CurrentTask | None = None
         self.as_built = plain_attributes(self.heads.tensors(0))
+        self.files = StateFiles()
         self.attempt: Attempt | None = None  # the latest, which may have ended
         self._before: Progress | None = None  # while a task is open
         self._data: TaskData | None = None
@@ -78,6 +80,7 @@ class Engine:
         """Notes all that an undo needs. The host calls it before the model's head grows."""
         if self.finished.history and self.plan is None:
             raise InputError("This state was saved with inference_only=True, so it cannot train on. Load a whole one.")
+        require_samples(self.plan, "train on")
         for latest in self.finished.store.labels[-1:]:
             self.finished.verify(latest)
         before = self.progress()
@@ -210,6 +213,9 @@ class Engine:
                 backup.restore()
             raise
         finished.store.drop_unused_values()
+        for outline in finished.outlines.values():  # The config of each copy of the model names the classes too.
+            if len(class_names(outline.model.model)) == len(outline.classes.labels) > 0:
+                name_classes(outline.model.model, outline.classes.titles)
 
     def restore_head_size(self, label: int | None = None) -> None:
         """If any task has resized the head, it gets the size that task `label` has, or else the size as built."""

@@ -12,6 +12,7 @@ from avalanche_ext.engine.optimizers import ParameterGroups
 from avalanche_ext.engine.part import PartList
 from avalanche_ext.engine.progress import ModelBackup, Progress, show_latest_task
 from avalanche_ext.engine.runner import ModelRunner
+from avalanche_ext.engine.state_files import require_samples, with_samples
 from avalanche_ext.errors import InputError, StateFileError
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.structure import Structure
@@ -19,7 +20,7 @@ from avalanche_ext.inspection.tensors import NamedTensors
 from avalanche_ext.serving import files
 from avalanche_ext.serving.files import without_frozen
 from avalanche_ext.serving.finished import FinishedTasks, Outline
-from avalanche_ext.store.file import FORMAT, save_tree
+from avalanche_ext.store.file import FORMAT, digest_in
 from avalanche_ext.store.migrations import migrated
 from avalanche_ext.store.tasks import Store
 
@@ -33,11 +34,13 @@ def save(
     path: PathLike,
     inference_only: bool,
     frozen_weights: bool,
+    overwrite: bool,
 ) -> None:
     target = Path(path).expanduser()
     if target.is_dir():
         raise InputError(f"Cannot save to {path}: it is a folder. Give a file name.")
     progress = engine.progress()
+    require_samples(None if inference_only else progress.plan, "save more than inference_only")
     tree = {
         "method": method,
         "arguments": arguments,
@@ -46,7 +49,7 @@ def save(
         "training": None if inference_only or progress.plan is None else progress.training_tree(),
     }
     _require_loadable(engine, progress.finished, tree["finished"])
-    save_tree(tree if frozen_weights else without_frozen(tree, _as_built(progress)), target)
+    engine.files.write(tree if frozen_weights else without_frozen(tree, _as_built(progress)), target, overwrite)
 
 
 def _require_loadable(engine: Engine, finished: FinishedTasks, tree: Any) -> None:
@@ -55,7 +58,7 @@ def _require_loadable(engine: Engine, finished: FinishedTasks, tree: Any) -> Non
     def layers(model: NamedTensors) -> set[tuple[str, type]]:
         return {(name, type(module)) for name, module in model.modules.items()}
 
-    last = layers(finished.outlines[finished.store.labels[-1]].model)
+    last = set().union(*(layers(finished.outlines[task].model) for task in finished.store.labels[-1:]))
     if all(layers(outline.model) <= last for outline in finished.outlines.values()):
         return
     live = Structure(engine.heads.model)
@@ -82,6 +85,8 @@ def _as_built(progress: Progress) -> Values:
 
         fixed = [n for n, role in roles.items() if role == Role.FROZEN or (role == Role.BUFFER and is_unchanged(n))]
         return {name: initial[name] for name in fixed}
+    if not store.tasks:
+        return {}
     parameters = progress.finished.outlines[store.labels[0]].model.parameters
     frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
     return {name: value for name, value in store.values(store.labels[0]).items() if name in frozen}
@@ -90,6 +95,10 @@ def _as_built(progress: Progress) -> Values:
 def load(engine: Engine, method: str, arguments: dict[str, Any], path: PathLike) -> None:
     heads, device, before = engine.heads, engine.runner.device, engine.progress()
     backup = ModelBackup(heads, before, (before.finished.store.labels or [0])[-1])
+    source = Path(path).expanduser().resolve()
+    digest = (
+        digest_in(source) if source.is_file() else None
+    )  # First, so that a save during the load counts as a change.
     try:
         with files.opened(path, heads.model, device) as tree:
             if tree["method"] != method:
@@ -99,12 +108,13 @@ def load(engine: Engine, method: str, arguments: dict[str, Any], path: PathLike)
             engine.restore_head_size()
             finished = files.from_tree(tree["finished"], heads.model, device)
             training = tree["training"] or {**before.training_tree(), "plan": None, "parts": {}, "unused_head": {}}
-            engine.restore(progress := Progress(finished, **training))
+            engine.restore(progress := Progress(finished, **with_samples(training, source, device)))
             show_latest_task(heads, progress)
     except BaseException:
         engine.restore(before)
         backup.restore()
         raise
+    engine.files.seen[source] = digest
     for name, first in finished.attributes.items():
         engine.as_built[name] = engine.as_built.get(name, {}) | first
     saved = {key: value for key, value in tree["arguments"].items() if tree["training"] and key != "infer_task"}

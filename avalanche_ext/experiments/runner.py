@@ -211,7 +211,8 @@ class _Runner:
             save_pickle(strategy, state, self.rebuilt)
         progress = {"rows": self._rows(), "seconds": self.seconds, "machines": self.machines, "commits": self.commits}
         write_text(self.checkpoints / "progress.json", json.dumps(progress))
-        (self.checkpoints / f"{done - 1}.state").unlink(missing_ok=True)
+        for earlier in self.checkpoints.glob(f"{done - 1}.state*"):
+            earlier.unlink()
 
     def _resume(self, strategy: Any) -> tuple[Any, int]:
         """The strategy as it was last saved between two tasks, and how many it has learnt."""

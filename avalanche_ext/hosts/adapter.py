@@ -13,7 +13,7 @@ from avalanche_ext.compat.overrides import is_users, original
 from avalanche_ext.datasets.experiences import by_task
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.runner import ModelRunner
-from avalanche_ext.errors import InputError
+from avalanche_ext.errors import InputError, is_machine_failure
 from avalanche_ext.hosts.labels import TaskLabels
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.hosts.preparation import Step, prepared, preparing_steps
@@ -121,6 +121,15 @@ class AvalancheHost:
             return own_loss(outputs)
         with self._presenting(batch, task, model):
             self.strategy.mb_output = outputs
+            try:
+                return self.strategy.criterion()
+            except RuntimeError as error:
+                if is_machine_failure(error) or self.targets.need_tensors or not self.targets.are_classes(batch[1]):
+                    raise
+            # A criterion for soft labels gets them from a plugin such as Mixup, which our own passes go without.
+            logits = logits_of(outputs)
+            soft = nn.functional.one_hot(batch[1], logits.shape[-1]).to(logits.dtype)
+            self.strategy.mbatch = [batch[0], soft, *self.strategy.mbatch[2:]]
             return self.strategy.criterion()
 
     @contextmanager

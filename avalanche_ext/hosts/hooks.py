@@ -190,7 +190,7 @@ class Hooks(SupervisedPlugin):
         """Finished tasks beside a new one count as replay."""
         finished = self._engine.finished
         if infers_task:
-            return max((visit["task"] + 1 for visit in finished.history), default=0)
+            return finished.unused_label
         labels = list(self._host.labels.by_task(strategy.experience))
         new = [label for label in labels if label not in finished] or labels
         if len(new) > 1:

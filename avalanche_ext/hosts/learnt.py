@@ -51,21 +51,28 @@ class LearntTasks:
             warn_of_unsaved_statistics(model, plan["initial"])
         return model
 
-    def save(self, path: saving.PathLike, inference_only: bool = False, frozen_weights: bool | None = None) -> None:
-        """Writes the finished tasks to one file. Being killed meanwhile leaves the old file or the new.
+    def save(
+        self,
+        path: saving.PathLike,
+        inference_only: bool = False,
+        frozen_weights: bool | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes the finished tasks to a file, and any kept samples beside it. A kill leaves the old or the new.
 
         :param inference_only: Leave out the samples and bases that only further training needs.
         :param frozen_weights: If false, the file names frozen weights by checksum, and takes them from the model that
             it is loaded into. By default they are left out only of a pretrained model's file for inference.
+        :param overwrite: Replace the file even if it has changed since this strategy loaded or saved it.
         """
         plugin = self._plugin
-        if not self._committed().history:
+        if not self._committed().unused_label:
             raise InputError("There is nothing to save yet. Call save() once a task is finished.")
         if frozen_weights is None:
             frozen_weights = not (inference_only and plugin._plan and plugin._plan["pretrained"])
         contents = checked("inference_only", inference_only, FLAG), checked("frozen_weights", frozen_weights, FLAG)
         engine = plugin._engine if "_host" in vars(plugin) else plugin._attach(plugin._strategy)
-        saving.save(engine, plugin._name, plugin._arguments, path, *contents)
+        saving.save(engine, plugin._name, plugin._arguments, path, *contents, checked("overwrite", overwrite, FLAG))
 
     def forget(self, task: Label) -> None:
         """Removes a task and its samples, and frees what only it used. No other task changes."""

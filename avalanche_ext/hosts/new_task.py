@@ -31,7 +31,7 @@ def experience_of(
         raise InputError(f"With infer_task, task {task!r} cannot be trained further. Call forget({task!r}) first.")
     classes, columns = _classes_and_columns(engine, label, labels_of(dataset), in_own_loop, collate_fn is not None)
     dataset = dataset if columns is None else Numbered(dataset, columns)
-    labelled = with_task_label(dataset, label, collate_fn and OnPlainSamples(collate_fn), columns)
+    labelled = with_task_label(dataset, label, collate_fn and OnPlainSamples.of(collate_fn, dataset[0]), columns)
     experience = EagerCLStream("train", [DatasetExperience(dataset=labelled)])[0]
     experience.current_experience, experience.is_numbered_by_us = len(finished.history), task is None
     vars(experience).update(task_label=label, task_labels=[label], naming=Naming(name, classes))
@@ -127,7 +127,7 @@ def _extended(known: Classes, labels: set[Any], targets: Targets, in_own_loop: b
 
 
 def _label_and_name(finished: FinishedTasks, task: Any) -> tuple[int, str | None]:
-    unused = max((visit["task"] + 1 for visit in finished.history), default=0)
+    unused = finished.unused_label
     if task is None:
         return unused, None
     if isinstance(task, str) and task:

@@ -4,6 +4,7 @@ It is put back when a task fails, and removed when one is forgotten. The plugins
 """
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from avalanche.benchmarks.utils import AvalancheDataset, concat_datasets
 from avalanche.benchmarks.utils.data_loader import GroupBalancedInfiniteDataLoader
 from avalanche.core import SupervisedPlugin
 from avalanche.training import plugins
+from avalanche.training.utils import ParamData
 from torch import Tensor
 
 from avalanche_ext.datasets.batches import attribute_values
@@ -90,6 +92,17 @@ class OtherPlugins:
                 _forget_in_gem(plugin, own)
             elif isinstance(plugin, plugins.AGEMPlugin):
                 _forget_in_agem(plugin, task, infers_task)
+
+    def drop_records_of_removed_weights(self, task: int) -> None:
+        """Penalties keep a value per weight, also for a forgotten task's head, which is gone or has shrunk since."""
+        live = dict(self._strategy.model.named_parameters())
+        for records in (held for held, _ in self._saved if isinstance(held, dict)):
+            for name, record in [(name, record) for name, record in records.items() if isinstance(record, ParamData)]:
+                if (weight := live.get(name)) is None:
+                    del records[name]
+                elif math.prod(record.shape) > weight.numel() or f"classifiers.{task}." in name:
+                    shape = weight.shape if len(record.shape) > 1 else (weight.numel(),)  # SI's are flat.
+                    records[name] = ParamData(name, shape, device=record.device)
 
 
 def keeps_samples(strategy: Any) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer
@@ -34,7 +35,9 @@ class OwnLoopHost(AvalancheHost):
     def __init__(self, strategy: Any, engine: Engine, steps: int | None) -> None:
         super().__init__(strategy, engine.runner, strategy._task_labels)
         self._engine, self._steps, self._steps_taken = engine, steps, 0
-        self._optimizers: list[Optimizer] = []
+        self._optimizers: WeakSet[Optimizer] = WeakSet()
+        self._leader: Optimizer | None = None  # the first to move in this step
+        self._moved: set[int] = set()  # the parameters that have moved in it
         self._names_before = {id(p): engine.heads.rename(n) for n, p in engine.heads.model.named_parameters()}
         self._held = list(engine.heads.model.parameters())  # so that no other tensor gets one of their ids
 
@@ -42,9 +45,7 @@ class OwnLoopHost(AvalancheHost):
     def optimizer(self) -> Any:
         """Until the user's has taken a step, the strategy's groups stand in. Its type would mislead the parts."""
         own = self.strategy.optimizer
-        return (
-            self._optimizers[0] if self._optimizers else SimpleNamespace(param_groups=own.param_groups, state=own.state)
-        )
+        return self._leader or SimpleNamespace(param_groups=own.param_groups, state=own.state)
 
     @property
     def position(self) -> tuple[int, int]:
@@ -83,6 +84,7 @@ class OwnLoopHost(AvalancheHost):
             try:
                 yield
             finally:
+                self._steps_taken += bool(self._moved)
                 for key in _WRAPPED:
                     vars(model).pop(key, None)
                 vars(model).update(unwrapped)
@@ -91,7 +93,16 @@ class OwnLoopHost(AvalancheHost):
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not self._trains_our_model(optimizer):
             return
-        engine = self._engine
+        engine, held = self._engine, {id(p) for group in optimizer.param_groups for p in group["params"]}
+        if torch._C._current_graph_task_id() != -1 and engine.parts.acting_in(Part.constrain_step):
+            raise InputError(
+                "An optimizer steps inside the backward pass, where this method cannot change the weights. Call step() "
+                "after backward(), or use ONE."
+            )
+        # Optimizers may share a step, or take over from one another. So a step ends when a weight moves again.
+        if self._moved & held:
+            self._steps_taken, self._moved = self._steps_taken + 1, set()
+        self._leader, self._moved = self._leader if self._moved else optimizer, self._moved | held
         with torch.autocast(engine.runner.device.type, enabled=False), torch.enable_grad():
             engine.run(Part.before_step)
             for term in engine.before_backward():
@@ -103,15 +114,14 @@ class OwnLoopHost(AvalancheHost):
             engine.run(Part.before_update)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if any(optimizer is known for known in self._optimizers):
+        if optimizer in self._optimizers:
             with torch.autocast(self._engine.runner.device.type, enabled=False), torch.no_grad():
                 self._engine.run(Part.constrain_step)
                 self._engine.run(Part.after_step)
-            self._steps_taken += optimizer is self._optimizers[0]
 
     def _trains_our_model(self, optimizer: Optimizer) -> bool:
         """The hooks hear of every optimizer in the process, also of the one for a mask's scores."""
-        if any(optimizer is known for known in self._optimizers):
+        if optimizer in self._optimizers:
             return True
         assert self._engine.task is not None
         live, device = self._engine.task.tensors.parameters, self._engine.runner.device
@@ -127,7 +137,7 @@ class OwnLoopHost(AvalancheHost):
             # It was built before this task's head was, so it gets that head in place of the old one.
             groups = {name: held[key][0] if key in held else None for key, name in self._names_before.items()}
             ParameterGroups(groups, self._held).install(optimizer, live)
-        self._optimizers.append(optimizer)
+        self._optimizers.add(optimizer)
         return True
 
 

@@ -82,6 +82,7 @@ class MethodPlugin(PickledByPublicName, Arguments, LearntTasks, Hooks):
         except BaseException:
             others.restore()
             raise
+        others.drop_records_of_removed_weights(label)
         self._endings.forget(label)
 
     def __getstate__(self) -> dict[str, Any]:

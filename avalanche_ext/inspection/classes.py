@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -59,6 +59,11 @@ class Classes:
         """With a further column for each new label, in sorted order."""
         new = {spelling(label): label for label in sorted(set(labels)) if spelling(label) not in self._columns}
         return replace(self, labels=(*self.labels, *new.values()))
+
+    def without(self, columns: Collection[int]) -> Self:
+        """These columns stay, but no longer say what they stood for. A column's own number says nothing."""
+        gone = {at: f"(forgotten {at})" for at in columns if at < len(self.labels) and self.labels[at] != at}
+        return replace(self, labels=tuple(gone.get(at, label) for at, label in enumerate(self.labels)))
 
     @property
     def titles(self) -> list[str]:

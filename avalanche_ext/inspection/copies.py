@@ -73,12 +73,16 @@ def _copy_tree(model: nn.Module, copies: dict[int, Any]) -> nn.Module:
         for key, value in vars(module).items():
             if key.endswith("_hooks") and value and type(value) is OrderedDict:
                 hooks.append((attributes, key, value))
-            elif key != "_compiled_call_impl" and not isinstance(getattr(value, "__self__", None), TrainingOnly):
+            elif not key.startswith(("_compiled_call_impl", "_wandb_")) and not isinstance(
+                getattr(value, "__self__", None), TrainingOnly
+            ):
                 attributes[key] = value if type(value) in _SCALARS else _copy(value, copies)
         if "_orig_mod" in module._modules:  # Compiled code is bound to the original.
             attributes["forward"] = attributes["_modules"]["_orig_mod"].__call__
     for attributes, key, value in hooks:
-        attributes[key] = OrderedDict({handle: _rebound(hook, copies) for handle, hook in value.items()})
+        # The hooks of `wandb.watch` log to a run, which ends long before a task's copy does.
+        kept = {at: hook for at, hook in value.items() if not getattr(hook, "__module__", "").startswith("wandb.")}
+        attributes[key] = OrderedDict({at: _rebound(hook, copies) for at, hook in kept.items()})
     return copies[id(model)]
 
 

@@ -44,6 +44,7 @@ class Plan(TypedDict):
     pretrained: bool
     initial: Values
     classes: NotRequired[list[str]]  # the names in its config
+    missing: NotRequired[str]  # the side file with the kept samples, if it could not be loaded
 
 
 def make_plan(model: NamedTensors, run: Callable[[], Any], heads: Collection[str], trained: Collection[str]) -> Plan:

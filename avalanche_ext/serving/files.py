@@ -65,6 +65,8 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
     store, heads = Store.from_tree(tree["store"], device), Heads(with_values(NamedTensors(unwrapped(model)), {}).model)
     heads.model.train()
     history = visits_that_count(tree["history"], store)
+    if not store.tasks:  # All were forgotten.
+        return assembled(tree, store, model, {})
     _check_sizes(history, store, tree["router"])
     last_visit, outlines = {visit["task"]: visit for visit in history}, {}
 
@@ -103,7 +105,8 @@ def from_tree(tree: dict[str, Any], model: nn.Module, device: torch.device) -> F
 
 def assembled(tree: dict[str, Any], store: Store, model: nn.Module, outlines: dict[int, Outline]) -> FinishedTasks:
     router = tree["router"] and Router(**tree["router"])
-    return FinishedTasks(store, ModelCall(model), outlines, tree["history"], tree["attributes"], tree["checks"], router)
+    rest = tree["history"], tree["attributes"], tree["checks"], router, tree.get("labels_used", 0)
+    return FinishedTasks(store, ModelCall(model), outlines, *rest)
 
 
 def visits_that_count(history: list[Visit], store: Store) -> list[Visit]:

@@ -72,6 +72,7 @@ class FinishedTasks:
     attributes: Attributes = field(default_factory=dict)  # the first values of those that some outline changes
     fingerprints: dict[int, Tensor | None] = field(default_factory=dict)  # None where none can be taken
     router: Router | None = None
+    labels_used: int = 0  # Numbers under it belonged to tasks that were forgotten, and are not handed out again.
     _idle: list[_Network] = field(default_factory=list, init=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
     _verified: set[int] = field(default_factory=set, init=False)
@@ -85,6 +86,10 @@ class FinishedTasks:
 
     def __contains__(self, task: object) -> bool:
         return task in self.store
+
+    @property
+    def unused_label(self) -> int:
+        return max([self.labels_used, *(visit["task"] + 1 for visit in self.history)])
 
     def label(self, task: object) -> int:
         """The number of a finished task, from its name or its number."""
@@ -187,7 +192,7 @@ class FinishedTasks:
         """As a state file holds it."""
         tasks = {task: outline.tree() for task, outline in self.outlines.items()}
         rest = {"history": self.history, "tasks": tasks, "attributes": self.attributes, "checks": self.fingerprints}
-        return self.tree() | rest
+        return self.tree() | rest | {"labels_used": self.labels_used}
 
     def _logits(self, x: Nest, task: int) -> Tensor:
         with self.network(task) as model, torch.no_grad():
@@ -239,7 +244,8 @@ class FinishedTasks:
     def without(self, task: int, store: Store) -> "FinishedTasks":
         outlines, kept = ({t: v for t, v in by.items() if t != task} for by in (self.outlines, self.fingerprints))
         router = self.router and self.router.without(task)
-        return replace(self, store=store, outlines=outlines, fingerprints=kept, router=router)  # type: ignore[arg-type]
+        rest: Any = {"outlines": _without_labels_of(task, outlines, self.router), "fingerprints": kept}
+        return replace(self, store=store, router=router, labels_used=self.unused_label, **rest)
 
     def _fingerprint(self, task: int, exact: bool = True) -> Tensor | Exception:
         """A model or a device that cannot compute in float64 has its fingerprint taken as it is."""
@@ -273,3 +279,12 @@ class FinishedTasks:
         with self._lock:
             self._idle.append(network)
             del self._idle[: -min(MAX_IDLE, cache.limit // max(1, cache.model_bytes))]
+
+
+def _without_labels_of(task: int, outlines: dict[int, Any], router: Router | None) -> dict[int, Outline]:
+    """Under the router, later tasks list a task's labels too. Those that no other has learnt lose their names."""
+    if router is None:
+        return outlines
+    others = {column for other, own in router.columns.items() if other != task for column in own["classes"]}
+    gone = set(router.columns[task]["classes"]) - others
+    return {other: outline._replace(classes=outline.classes.without(gone)) for other, outline in outlines.items()}

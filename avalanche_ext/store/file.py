@@ -24,7 +24,14 @@ MAX_TREE = 2**28
 
 
 def save_tree(tree: Any, path: Path) -> None:
-    """Leaves of one type share one flat tensor, since an entry each would outweigh a small task."""
+    write_encoded(encoded(tree), path)
+
+
+def encoded(tree: Any, samples: Any = None) -> bytes:
+    """The file with a blank checksum. `samples` is the checksum of its side file.
+
+    Leaves of one type share one flat tensor, since an entry each would outweigh a small task.
+    """
     leaves: dict[str, list[Tensor]] = {}
     sizes: dict[str, int] = {}
     places: dict[int, dict[str, Any]] = {}
@@ -48,12 +55,24 @@ def save_tree(tree: Any, path: Path) -> None:
     described = zlib.compress(json.dumps(describe(tree), separators=(",", ":")).encode())
     tensors = {"tree": _as_tensor(described), **{key: torch.cat(flat) for key, flat in leaves.items()}}
     metadata = {"kind": KIND, "format": str(FORMAT), "sha256": BLANK_DIGEST.decode()}
-    content = safetensors.torch.save(tensors, metadata)
+    return safetensors.torch.save(tensors, metadata | ({"samples": samples} if samples else {}))
+
+
+def write_encoded(content: bytes, path: Path) -> None:
     digest_at = content.index(BLANK_DIGEST)
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(content)
         file.seek(digest_at)
         file.write(hashlib.sha256(content).hexdigest().encode())
+
+
+def digest_in(path: Path, key: str = "sha256") -> str | None:
+    """The checksum in a file's header, or that of its side file. None if there is no such file or checksum."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get(key)
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return None
 
 
 def load_tree(path: Path, device: torch.device) -> tuple[int, Any]:

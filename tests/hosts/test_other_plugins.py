@@ -4,14 +4,15 @@ import pytest
 import torch
 from avalanche import training
 from avalanche.benchmarks import nc_benchmark
+from avalanche.core import SupervisedPlugin
 from avalanche.training import plugins, storage_policy
 from torch.utils.data import TensorDataset
 
-from avalanche_ext import WSN
+from avalanche_ext import OSN, STIL, WSN
 from avalanche_ext.engine import engine
 from avalanche_ext.errors import DivergedError
 from avalanche_ext.plugins import STILPlugin, STILPlusPlugin
-from tests.helpers import blob_stream, blobs, dataset, on_host, same_predictions, stream, trained
+from tests.helpers import accuracy, blob_stream, blobs, dataset, on_host, same_predictions, stream, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
 BUFFERS = {
@@ -96,3 +97,18 @@ def test_a_diverged_task_leaves_nothing_in_another_plugin(other):
         strategy.train(second)
         results.append(method)
     assert same_predictions(*results, (0, 1))
+
+
+class Softening(SupervisedPlugin):
+    def before_forward(self, strategy, **kwargs):
+        strategy.mbatch[1] = 0.9 * torch.eye(3)[strategy.mb_y] + 0.1 / 3
+
+
+@pytest.mark.parametrize(("kind", "options"), [(OSN, {}), (STIL, {"patience": 1})])
+def test_a_criterion_that_takes_only_a_plugins_soft_labels_serves_our_own_passes_too(kind, options):
+    def criterion(logits, y):
+        return -(y * logits.log_softmax(1)).sum(1).mean()
+
+    experiences = blob_stream((0, 1), samples=80)
+    strategy = trained(kind, experiences, criterion=criterion, plugins=[Softening()], **options)
+    assert accuracy(strategy, experiences[1], 1) > 0.9

@@ -233,3 +233,41 @@ def test_a_model_that_computes_its_own_loss_learns_ever_more_classes_and_then_a_
     for words in (["a", "b"], list("abcde"), reals):
         strategy.learn(texts(words))
     assert [strategy.predict({"input_ids": IDS}, task).shape[1] for task in range(3)] == [2, 5, 1]
+
+
+@pytest.mark.parametrize("kind", [WSN, OSN, STILPlus])
+def test_steps_are_counted_alike_however_the_optimizers_change(kind):
+    def logits(optimizers_at):
+        strategy, (x, y) = build(kind, mlp(), **({"rho": 0, "mixup_weight": 0} if kind is OSN else {})), TASKS["a"]
+        with strategy.learning(TensorDataset(x, y), "a", STEPS):
+            for step in range(STEPS):
+                if step in optimizers_at:
+                    optimizer = torch.optim.SGD(strategy.model.parameters(), 0.1)
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(strategy.model(x), y).backward()
+                optimizer.step()
+        return strategy.predict(x, "a")
+
+    assert torch.equal(logits([0]), logits([0, 2])) and torch.equal(logits([0]), logits(range(STEPS)))
+
+
+def test_a_step_inside_the_backward_pass_is_refused_before_it_moves_anything():
+    strategy, (x, y) = build(STILPlus, mlp()), TASKS["a"]
+    with pytest.raises(InputError, match="inside the backward pass"), strategy.learning(TensorDataset(x, y), "a", 1):
+        weight = strategy.model[0].weight
+        weight.register_post_accumulate_grad_hook(lambda _: torch.optim.SGD([weight], 0.1).step())
+        nn.functional.cross_entropy(strategy.model(x), y).backward()
+
+
+@pytest.mark.parametrize("reads_text", [False, True])
+def test_a_text_column_reaches_only_a_collator_that_can_take_it(reads_text):
+    def collate(rows):
+        if reads_text:
+            return {
+                "input_ids": IDS[[int(row["text"]) for row in rows]],
+                "labels": torch.tensor([row["labels"] for row in rows]),
+            }
+        return {key: torch.stack([torch.as_tensor(row[key]) for row in rows]) for key in rows[0]}
+
+    rows = [row | {"text": str(at)} for at, row in enumerate(texts(["yes", "no"]))]
+    assert build(STILPlus, classifier(), train_epochs=1).learn(rows, "a", collate) == "a"

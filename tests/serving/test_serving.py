@@ -1,5 +1,6 @@
 """Finished tasks as values: threads, `load`, small files and `forget`."""
 
+import pickle
 import subprocess
 import sys
 import threading
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import wandb
 from avalanche.core import SupervisedPlugin
 from safetensors.torch import load_file
 from torch import nn
@@ -192,3 +194,12 @@ def test_forgetting_is_refused_for_an_unknown_task_and_during_training():
         build(ONE).forget(3)
     with pytest.raises(InputError, match="cannot forget while it trains"):
         trained(ONE, blob_stream(), plugins=[Forget()])
+
+
+def test_a_task_keeps_none_of_the_hooks_with_which_wandb_watched_it():
+    strategy = build(STILPlus, model := small_model(heads=False))
+    with wandb.init(project="watch", reinit="create_new") as run:
+        run.watch(model, log="parameters", log_freq=1)
+        strategy.train(blob_stream([0]))
+        run.unwatch(model)
+    assert not pickle.loads(pickle.dumps(strategy.export(0)))._forward_hooks
