@@ -186,9 +186,10 @@ def test_a_process_killed_while_saving_leaves_the_old_file(saved):
     )
     assert subprocess.run([sys.executable, "-c", program, saved]).returncode == 9
     assert saved.read_bytes() == before
-    assert len(list(saved.parent.iterdir())) == 2
+    whole = {saved, saved.with_name(".avalanche-ext.lock")}
+    assert len(set(saved.parent.iterdir()) - whole) == 1
     trained(WSN, blob_stream([0])).save(saved)
-    assert list(saved.parent.iterdir()) == [saved]
+    assert set(saved.parent.iterdir()) - whole == set()
 
 
 def test_saving_follows_a_link_and_a_tilde_and_keeps_the_files_permissions(saved, monkeypatch):

@@ -110,7 +110,8 @@ def test_an_inference_file_is_small_holds_no_sample_and_does_not_train_on(kind, 
     strategy.save(tmp_path / "whole")
     strategy.save(small := tmp_path / "small", inference_only=True)
     assert small.stat().st_size < 1.2 * strategy.inference_bytes()
-    assert (holds(tmp_path / "whole", sample), holds(small, sample)) == (kind is STIL, False)
+    with_sample = [path.name for path in tmp_path.glob("[!.]*") if holds(path, sample)]
+    assert with_sample == (["whole.samples"] if kind is STIL else [])
     loaded = build(kind, model())
     loaded.load(small)
     assert same_predictions(strategy, loaded, range(4), (100,))
@@ -198,7 +199,7 @@ def test_forgetting_is_refused_for_an_unknown_task_and_during_training():
 
 def test_a_task_keeps_none_of_the_hooks_with_which_wandb_watched_it():
     strategy = build(STILPlus, model := small_model(heads=False))
-    with wandb.init(project="watch", reinit="create_new") as run:
+    with wandb.init(project="watch") as run:
         run.watch(model, log="parameters", log_freq=1)
         strategy.train(blob_stream([0]))
         run.unwatch(model)
