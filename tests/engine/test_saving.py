@@ -95,6 +95,15 @@ def test_files_of_every_format_keep_their_logits_and_train_on(kind, folder):
     assert strategy.finished_tasks() == [0, 5, 2]
 
 
+def test_a_file_of_format_4_keeps_its_side_file_its_labels_and_a_forgotten_number():
+    expected, strategy = load_file(FIXTURES / "state-4" / "named-logits.safetensors"), build(STIL, small_model(False))
+    strategy.load(FIXTURES / "state-4" / "named.state")
+    torch.testing.assert_close(strategy.predict(expected["x"], "pets"), expected["pets"])
+    assert strategy.classes("pets") == ["cat", "dog", "eel"]
+    strategy.learn([(x, ["ant", "cat", "eel"][y]) for x, y in zip(*blobs(2), strict=True)])
+    assert strategy.finished_tasks() == ["pets", 2]
+
+
 @pytest.mark.filterwarnings("ignore:.*keeps its own arguments")
 def test_a_file_of_format_3_without_task_labels_goes_on_as_one_network_whose_head_is_protected():
     strategy = build(STIL, nn.Sequential(nn.Linear(60, 80), nn.ReLU(), nn.Linear(80, 3)), train_epochs=30)
