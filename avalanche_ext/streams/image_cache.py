@@ -13,11 +13,11 @@ MAX_BYTES = 512 * 2**20
 class _Block:
     """Mapped memory costs nothing until it is written to, and a loader's forked workers write to the same."""
 
-    def __init__(self, rows: int, size: int) -> None:
-        self.row_bytes = 3 * size * size
+    def __init__(self, rows: int, size: int, dtype: torch.dtype) -> None:
+        self.row_bytes = 3 * size * size * dtype.itemsize
         rows = max(1, min(rows, MAX_BYTES // self.row_bytes))
         memory = torch.frombuffer(mmap.mmap(-1, rows * (1 + self.row_bytes)), dtype=torch.uint8)
-        self.is_decoded, self.pixels = memory[:rows], memory[rows:].view(rows, 3, size, size)
+        self.pixels, self.is_decoded = memory[:-rows].view(dtype).view(rows, 3, size, size), memory[-rows:]
 
     @property
     def nbytes(self) -> int:
@@ -34,9 +34,11 @@ class DecodedImages:
     def __reduce__(self) -> tuple[Any, ...]:
         return DecodedImages, (self.size,)
 
-    def read(self, dataset: object, rows: int, indices: Tensor, decode: Callable[[int], Tensor]) -> Tensor:
+    def read(
+        self, dataset: object, rows: int, indices: Tensor, decode: Callable[[int], Tensor], dtype: torch.dtype
+    ) -> Tensor:
         """`decode(index)` gives an image of the `dataset`, which has that many `rows`."""
-        block = self._blocks.pop(dataset) if dataset in self._blocks else _Block(rows, self.size)
+        block = self._blocks.pop(dataset) if dataset in self._blocks else _Block(rows, self.size, dtype)
         self._blocks[dataset] = block
         fits, places = indices < len(block.pixels), indices.clamp(max=len(block.pixels) - 1)
         # Before the pixels are read, since another worker may be writing them.

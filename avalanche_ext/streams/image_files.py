@@ -4,7 +4,8 @@ import re
 import unicodedata
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from avalanche_ext.streams.image_cache import DecodedImages
 
 MAX_DEPTH = 8
 NEARLY_WHITE = 240
+WHITE_LEVELS = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
 LEFT_BEHIND = {
     "thumbs.db",
     "ehthumbs.db",
@@ -94,37 +96,59 @@ def images_below(folder: Path, skip_empty: bool = False, depth: int = 0) -> Iter
             yield path
 
 
-def read_image(path: Path, size: int | None) -> Tensor:
-    """Upright, in RGB on white, as uint8 (3, size, size). With no size, only the header is checked."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         if not path.is_file():
             raise OSError("not a regular file")
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path) as stored:
-                if size is None:
-                    if stored.mode in ("I", "F"):  # Only their pixels show whether they can be read.
-                        _as_rgb(stored)
-                    return torch.empty(0)
-                image = _as_rgb(ImageOps.exif_transpose(stored)).resize((size, size), Image.Resampling.BILINEAR)
+                yield stored
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
         raise InputError(
             f"Cannot read the image {path} ({error}). Save it again as PNG or JPEG, or remove it."
         ) from None
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _brightest_deep_pixel(image: Image.Image) -> int | None:
+    """None for an image of 8 bits, of which only the header is read."""
     if image.mode == "F":
         raise ValueError("floating-point pixels have no known range")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit values to 255.
-        pixels = np.asarray(image)
-        if not 0 <= pixels.min() <= pixels.max() < 2**16:
-            raise ValueError("pixels below 0 or above 16 bits have no known range")
-        image = Image.fromarray((pixels / (257 if pixels.max() > 255 else 1)).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = _on_a_ground(image.convert("RGBA"))
-    return image.convert("RGB")
+    if not image.mode.startswith("I"):
+        return None
+    pixels = np.asarray(image)
+    if not 0 <= pixels.min() <= pixels.max() <= WHITE_LEVELS[-1]:
+        raise ValueError("pixels below 0 or above 16 bits have no known range")
+    return int(pixels.max())
+
+
+def white_level(paths: Iterable[Path]) -> int | None:
+    """One for all the 16-bit images, so that a dim one stays dim. Sensors often fill only some of the bits."""
+    found = []
+    for path in paths:
+        with _opened(path) as stored:
+            found.append(_brightest_deep_pixel(stored))
+    deep = [brightest for brightest in found if brightest is not None]
+    return min(level for level in WHITE_LEVELS if level >= max(deep)) if deep else None
+
+
+def read_image(path: Path, size: int | None, white: int | None = None) -> Tensor:
+    """Upright, in RGB on white, as (3, size, size) from 0 to 255. With no size, the file is only checked.
+
+    An image of 16 bits gives floats, of which 255 stands for `white`. Any other gives uint8.
+    """
+    with _opened(path) as stored:
+        is_deep = _brightest_deep_pixel(stored) is not None
+        if size is None:
+            return torch.empty(0)
+        image = ImageOps.exif_transpose(stored)
+        if is_deep:  # Pillow would clip its values to 255.
+            image = Image.fromarray((np.asarray(image) * (255 / (white or WHITE_LEVELS[-1]))).astype(np.float32))
+        else:
+            image = (_on_a_ground(image.convert("RGBA")) if image.has_transparency_data else image).convert("RGB")
+        pixels = torch.from_numpy(np.array(image.resize((size, size), Image.Resampling.BILINEAR)))
+    return pixels.expand(3, size, size) if is_deep else pixels.permute(2, 0, 1)
 
 
 def _on_a_ground(image: Image.Image) -> Image.Image:
@@ -138,8 +162,16 @@ def _on_a_ground(image: Image.Image) -> Image.Image:
 class ImageFiles(WholeBatchDataset):
     """The images of `classes`, labelled by their place in `classes`, whether or not `files` has them all."""
 
-    def __init__(self, files: Mapping[str, Sequence[Path]], classes: Sequence[str], decoded: DecodedImages) -> None:
-        self.classes, self._decoded = list(classes), decoded
+    _white: int | None = None  # Stored checkpoints may hold a dataset without one.
+
+    def __init__(
+        self,
+        files: Mapping[str, Sequence[Path]],
+        classes: Sequence[str],
+        decoded: DecodedImages,
+        white: int | None = None,
+    ) -> None:
+        self.classes, self._decoded, self._white = list(classes), decoded, white
         self.paths = [path for name in classes for path in files.get(name, ())]
         self.y = torch.tensor(
             [label for label, name in enumerate(classes) for _ in files.get(name, ())], dtype=torch.long
@@ -150,14 +182,15 @@ class ImageFiles(WholeBatchDataset):
 
     def fetch(self, indices: Tensor) -> list[Tensor]:
         y = self.y[indices]
-        x = self._decoded.read(self, len(self), indices % len(self), self._decode)
+        dtype = torch.float32 if self._white else torch.uint8
+        x = self._decoded.read(self, len(self), indices % len(self), self._decode, dtype)
         return [x.float().sub_(127.5).div_(64), y]
 
     def _decode(self, index: int) -> Tensor:
-        return read_image(self.paths[index], self._decoded.size)
+        return read_image(self.paths[index], self._decoded.size, self._white)
 
     def checksum(self) -> int:
-        value = zlib.crc32(self.y.numpy().data, self._decoded.size)
+        value = zlib.crc32(self.y.numpy().data, self._decoded.size | (self._white or 0) << 16)
         for path in self.paths:
             value = zlib.crc32(path.read_bytes(), value)
         return value

@@ -13,7 +13,7 @@ from avalanche_ext.errors import InputError, require
 from avalanche_ext.streams.archives import read_archive
 from avalanche_ext.streams.checks import compare_classes
 from avalanche_ext.streams.image_cache import DecodedImages
-from avalanche_ext.streams.image_files import ImageFiles, class_files, natural_key, subfolders
+from avalanche_ext.streams.image_files import ImageFiles, class_files, natural_key, subfolders, white_level
 from avalanche_ext.streams.sources import data_folder
 from avalanche_ext.streams.tasks import Task, by_classes, first, make_benchmark
 
@@ -46,9 +46,10 @@ def from_folder(data: str | os.PathLike[str], tasks: int | None = None, image_si
         if len({"valid" in files for files in splits.values()}) > 1:
             lacking = next(folder for folder, files in splits.items() if "valid" not in files)
             raise InputError(f"{lacking} has no val folder, though other tasks do. Give all tasks one, or none.")
-        return make_benchmark([_task(files, _classes(files), decoded) for files in splits.values()])
+        return make_benchmark([_task(files, _classes(files), decoded, _white(files)) for files in splits.values()])
     files = _split_files(root) if _has_splits(root) else set_test_aside(class_files(root))
-    return make_benchmark([_task(files, classes, decoded) for classes in deal(_classes(files), tasks, data)])
+    dealt, white = deal(_classes(files), tasks, data), _white(files)
+    return make_benchmark([_task(files, classes, decoded, white) for classes in dealt])
 
 
 def _has_splits(folder: Path) -> bool:
@@ -98,8 +99,12 @@ def _classes(splits: Mapping[str, Files]) -> list[str]:
     return names
 
 
-def _task(splits: Mapping[str, Files], classes: Sequence[str], decoded: DecodedImages) -> Task:
-    parts = {split: ImageFiles(files, classes, decoded) for split, files in splits.items()}
+def _white(splits: Mapping[str, Files]) -> int | None:
+    return white_level(path for files in splits.values() for paths in files.values() for path in paths)
+
+
+def _task(splits: Mapping[str, Files], classes: Sequence[str], decoded: DecodedImages, white: int | None) -> Task:
+    parts = {split: ImageFiles(files, classes, decoded, white) for split, files in splits.items()}
     return Task(parts["train"], parts["test"], parts.get("valid"))
 
 

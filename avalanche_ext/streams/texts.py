@@ -7,6 +7,7 @@ import unicodedata
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,11 +76,15 @@ def from_csv(
     by_task: dict[str, Rows] = {}
     for number, row in enumerate(rows):
         by_task.setdefault(row.task, {}).setdefault(row.split, {}).setdefault(row.label, []).append(number)
-    whole = [_with_test(by_task[name], f"{data}, task {name!r}" if name else data) for name in _sorted(by_task, "task")]
+    sources = {name: f"{data}, task {name!r}" if name else data for name in _sorted(by_task, "task")}
+    whole = [_with_test(by_task[name], rows, source) for name, source in sources.items()]
     if len({"valid" in splits for splits in whole}) > 1:
         raise InputError(f"Only some tasks of {data} have validation rows. Give all tasks some, or none.")
     named = [(splits, _sorted({name for own in splits.values() for name in own}, "class")) for splits in whole]
     parts = first(named, tasks) if rows[0].task else [(whole[0], own) for own in deal(named[0][1], tasks, data)]
+    for source, (_, classes) in zip(sources.values(), parts, strict=False):
+        if len(classes) < 2:  # Any model would score 100%.
+            raise InputError(f"{source} has only the class {classes[0]!r}. Add another, or merge it with another task.")
     ids = _token_ids([row.text for row in rows], tokenizer, max_tokens)
     return make_benchmark([_task(ids, splits, classes) for splits, classes in parts])
 
@@ -144,14 +149,27 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str], str]]:
         raise InputError(f"Cannot read line {reader.line_num} of {path} ({error}). Check its quotes.") from None
 
 
-def _with_test(splits: Rows, source: object) -> Rows:
+def _with_test(splits: Rows, rows: Sequence[_Row], source: object) -> Rows:
     if "" in splits:
-        return set_test_aside(splits[""], noun="text")
+        return _with_test_aside(splits[""], rows)
     if missing := sorted({"train", "test"} - splits.keys()):
         raise InputError(f"No row of {source} has the split {missing[0]}. Add some, or remove the split column.")
     for split in splits.keys() - {"train"}:
         compare_classes(source, splits["train"], splits[split], split)
     return splits
+
+
+def _with_test_aside(by_class: dict[str, list[int]], rows: Sequence[_Row]) -> Rows:
+    """All copies of a text go to the same split, or the test would hold what was trained on."""
+
+    def copies(numbers: list[int]) -> list[list[int]]:
+        by_text: dict[str, list[int]] = {}
+        for number in numbers:
+            by_text.setdefault(" ".join(rows[number].text.casefold().split()), []).append(number)
+        return list(by_text.values())
+
+    splits = set_test_aside({name: copies(numbers) for name, numbers in by_class.items()}, noun="distinct text")
+    return {split: {name: sorted(chain(*own)) for name, own in part.items()} for split, part in splits.items()}
 
 
 def _sorted(names: set[str] | dict[str, Rows], kind: str) -> list[str]:

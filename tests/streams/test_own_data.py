@@ -31,8 +31,8 @@ def contents(benchmark):
     return [data_of(experience) for experience in (*benchmark.train_stream, *benchmark.test_stream)]
 
 
-def assert_same(a, b):
-    torch.testing.assert_close(contents(a), contents(b), atol=0, rtol=0)
+def assert_same(a, b, levels=0):
+    torch.testing.assert_close(contents(a), contents(b), atol=levels / 64, rtol=0)
 
 
 def save_rotated(image, path):
@@ -60,7 +60,22 @@ def test_any_format_gives_the_same_samples(clean, variant):
         image = Image.open(path).copy()
         path.unlink()
         RESAVE[variant](image, path)
-    assert_same(from_folder(messy), from_folder(clean))
+    assert_same(from_folder(messy), from_folder(clean), levels=variant == "16 bits")  # It is resized without rounding.
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+def test_deep_images_keep_every_level_on_one_scale_that_no_other_task_changes(bits, tmp_path):
+    levels = {"a": 200, "b": 201, "c": 2**bits - 1}
+    for task, own in (("1", levels), ("2", {"a": 0, "b": 65535})):
+        for split, names in (("train", list(own)), ("test", "ab")):
+            for name in names:
+                (folder := tmp_path / task / split / name).mkdir(parents=True)
+                Image.fromarray(np.full((4, 4), own[name], np.uint16)).save(folder / "0.png")
+    task = from_folder(tmp_path).parts[0]
+    for part in (task.train, task.test, task.train):  # The last comes from the cache.
+        x = part.fetch(torch.arange(len(part)))[0]
+        read = (x.double().mean((1, 2, 3)) * 64 + 127.5) / 255 * (2**bits - 1)
+        assert read.round().tolist() == list(levels.values())[: len(part)]
 
 
 def test_clutter_letter_case_and_accents_change_nothing(clean):

@@ -7,7 +7,7 @@ from PIL import Image
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.streams import from_archive, from_folder
-from avalanche_ext.streams.image_files import read_image
+from avalanche_ext.streams.image_files import read_image, white_level
 from tests.helpers.data_files import write_images
 
 X, Y = np.random.default_rng(0).integers(256, size=(80, 6, 6)), np.arange(80) % 4
@@ -50,7 +50,8 @@ def test_class_folders_that_are_named_differently_are_refused(tmp_path):
 def test_deep_pixels_give_the_same_image(tmp_path, dtype, scale):
     Image.fromarray((X[0] // 2).astype(np.uint8)).save(tmp_path / "plain.png")
     Image.fromarray((X[0] // 2 * scale).astype(dtype)).save(tmp_path / "deep.tif")
-    assert torch.equal(read_image(tmp_path / "deep.tif", 6), read_image(tmp_path / "plain.png", 6))
+    deep = read_image(tmp_path / "deep.tif", 6, white_level([tmp_path / "deep.tif"]))
+    assert torch.equal(deep, read_image(tmp_path / "plain.png", 6).float())
 
 
 def test_pixels_of_no_known_range_are_refused_at_the_start(tmp_path):

@@ -91,7 +91,8 @@ def test_a_label_is_the_same_with_any_kind_of_space(read):
 
 
 def test_a_column_makes_the_tasks_and_a_fifth_is_for_testing(read):
-    lines = [f"so a,{label},t{task}" for task, labels in ((10, "xyz"), (2, "xw")) for label in labels * 5]
+    tasks = ((10, "xyz"), (2, "xw"))
+    lines = [f"so {word},{label},t{task}" for task, labels in tasks for label in labels for word in "abcde"]
     parts = read("\n".join(["text,label,domain", *lines]), tasks=None, task="domain").parts
     assert [(task.train.classes, len(task.train), len(task.test)) for task in parts] == [
         (["w", "x"], 8, 2),
@@ -116,3 +117,17 @@ def test_every_strategy_runs_on_texts(scenario, compare, model, tmp_path):
     data = f"--benchmark texts --data {tmp_path / 'texts.csv'} --model {model} --scenario {scenario}"
     status, runs = compare(f"{data} --strategies {names}")
     assert status == 0, [run.get("error") for run in runs]
+
+
+def test_copies_of_a_text_are_never_on_both_sides(read):
+    lines = [
+        f"{text},{label}" for label in "xy" for word in "abcd" for text in (f"{word} so", f"{word.upper()}  so") * 3
+    ]
+    (task,) = read("\n".join(["text,label", *lines])).parts
+    train, test = ({(*x.tolist(), int(y)) for x, y in zip(p.x, p.y, strict=True)} for p in (task.train, task.test))
+    assert not train & test and (len(task.train), len(task.test)) == (36, 12)
+
+
+def test_a_task_of_one_class_is_refused(read):
+    with pytest.raises(InputError, match="task 'u' has only the class 'x'"):
+        read("text,label,task\na,x,t\nb,x,t\nc,y,t\nd,y,t\na,x,u\nb,x,u\n", tasks=None)
