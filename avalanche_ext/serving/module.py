@@ -12,7 +12,7 @@ from avalanche_ext.core.tree import map_leaves
 from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.classes import Label
 from avalanche_ext.inspection.nests import Nest
-from avalanche_ext.serving import files
+from avalanche_ext.serving import files, generation
 from avalanche_ext.serving.export import standalone
 from avalanche_ext.serving.finished import FinishedTasks
 from avalanche_ext.serving.router import Router
@@ -43,16 +43,11 @@ class TaskModels(nn.Module):
         """What each column of a task's logits stands for. With no task, those of `module(x)`."""
         return self._finished.classes(task)
 
-    def generate(self, *args: Any, task: Label, **kwargs: Any) -> Any:
-        """The `generate` of a Hugging Face model, with one task's weights."""
-        with self._finished.network(self._finished.label(task)) as model:
-            if (generate := getattr(model, "generate", None)) is None:
-                raise InputError(f"{type(model).__name__} cannot generate. Call the module itself for its logits.")
-
-            def placed(value: Any) -> Any:
-                return value.to(self._finished.store.device) if isinstance(value, Tensor) else value
-
-            return generate(*map(placed, args), **{key: placed(value) for key, value in kwargs.items()})
+    def generate(self, *args: Any, task: Label | None = None, **kwargs: Any) -> Any:
+        """The `generate` of a Hugging Face model, with one task's weights. With no task, each prompt's is found."""
+        if task is None:
+            return generation.generate_routed(self._finished, *args, **kwargs)
+        return generation.generate(self._finished, self._finished.label(task), *args, **kwargs)
 
     def export(self, task: Label) -> nn.Module:
         """One task as a plain module in evaluation mode, which needs neither this package nor Avalanche."""

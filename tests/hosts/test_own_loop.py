@@ -226,6 +226,26 @@ def test_generate_gives_each_tasks_tokens_from_many_threads_without_copying_froz
     assert torch.equal(module.generate(**prompt, task="fives"), expected["fives"])
 
 
+@pytest.mark.parametrize("kind", ["CAUSAL_LM", "SEQ_2_SEQ_LM"])
+def test_generate_finds_each_prompts_task_whatever_its_batch(kind, tmp_path):
+    options = {"pretrained": True, "train_epochs": 6, "infer_task": True, "router_size": 100}
+    strategy = build(STILPlus, language_model(kind), criterion=None, **options)
+    for name, (first, token) in {"fives": (2, 5), "nines": (7, 9)}.items():
+        rows = [torch.tensor([first, first + at % 2, token, token, token]) for at in range(len(IDS))]
+        strategy.learn([{"input_ids": row, "labels": row if kind == "CAUSAL_LM" else row[2:]} for row in rows], name)
+    strategy.save(tmp_path / "state")
+    module, ids = (
+        load(tmp_path / "state", language_model(kind)),
+        torch.tensor([[0, 7, 7, 9], [2, 2, 5, 5], [7, 8, 9, 9]]),
+    )
+    rest = {"attention_mask": (ids > 0).long(), "max_new_tokens": 2, "min_new_tokens": 2, "pad_token_id": 0}
+    for beams in ({}, {"num_beams": 2, "num_return_sequences": 2}):
+        fives, nines = (module.generate(input_ids=ids, task=t, **rest, **beams).chunk(3) for t in ("fives", "nines"))
+        assert not any(map(torch.equal, fives, nines))
+        assert torch.equal(module.generate(ids, **rest, **beams), torch.cat([nines[0], fives[1], nines[2]]))
+    assert torch.equal(*(module.generate(input_ids=ids[1:2], max_new_tokens=2, task=t) for t in (None, "fives")))
+
+
 def test_a_model_that_computes_its_own_loss_learns_ever_more_classes_and_then_a_regression():
     strategy = build(STILPlus, classifier(1), criterion=None, train_epochs=1)
     # Python floats are collated as float64, which torch 2.6's squared error refuses beside float32 outputs.
