@@ -39,22 +39,35 @@ def summarise(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[list[int], Tens
     return labels, means + origin, scatter, [counts[label] for label in labels]
 
 
-def solve(scatter: Tensor, rows: int, means: Tensor, counts: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """Weights and biases that give each class's log-density, but for a term that all classes share."""
-    width, device = means.shape[1], means.device
-    scatter, means = on_solving_device(scatter), on_solving_device(means)
+def whitened(scatter: Tensor, rows: int, means: Tensor) -> Tensor:
+    """The means in a space where a new sample lies at a distance of about one from its class's true mean."""
+    degrees_of_freedom, device, means = rows - len(means), means.device, on_solving_device(means)
+    factor, ridge = _factor(scatter, rows, means, _shrinkage(means.shape[1], degrees_of_freedom, [1]))
+    white = torch.linalg.solve_triangular(factor, means - means.mean(0), upper=True, left=False)
+    return (white / _whitened_spread(factor, ridge, degrees_of_freedom).sqrt()).to(device)
+
+
+def _factor(scatter: Tensor, rows: int, means: Tensor, shrinkage: float) -> tuple[Tensor, Tensor]:
+    """The upper Cholesky factor of the shrunk covariance, and what was added to that covariance's diagonal."""
+    width, scatter = means.shape[1], on_solving_device(scatter)
     covariance = scatter.new_zeros(width, width).masked_scatter_(_upper(width, scatter), scatter / rows)
     # The second term serves classes whose samples are all alike.
-    variance = covariance.diagonal().mean() + 1e-3 * means.square().mean() + 1e-12
+    ridge = shrinkage * (covariance.diagonal().mean() + 1e-3 * means.square().mean() + 1e-12)
+    covariance.diagonal().add_(ridge)
+    return torch.linalg.cholesky(covariance, upper=True), ridge
+
+
+def solve(scatter: Tensor, rows: int, means: Tensor, counts: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Weights and biases that give each class's log-density, but for a term that all classes share."""
+    device, means = means.device, on_solving_device(means)
     degrees_of_freedom = max(1, rows - len(counts))
-    shrinkage = _shrinkage(width, degrees_of_freedom, counts)
-    covariance.diagonal().add_(shrinkage * variance)
-    factor = torch.linalg.cholesky(covariance, upper=True)
+    shrinkage = _shrinkage(means.shape[1], degrees_of_freedom, counts)
+    factor, ridge = _factor(scatter, rows, means, shrinkage)
     centre = means.mean(0)
     weights = torch.cholesky_solve((means - centre).T, factor, upper=True).T
     distances = (weights * (means - centre)).sum(1)
     if rows > len(counts):
-        noise = _whitened_spread(factor, shrinkage * variance, degrees_of_freedom) / means.new_tensor(counts)
+        noise = _whitened_spread(factor, ridge, degrees_of_freedom) / means.new_tensor(counts)
     else:  # One sample a class shows no spread.
         noise = (distances.mean() / 2).expand_as(distances)
     kept = _kept_shares(distances, noise)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from avalanche_ext.core import discriminant
+from avalanche_ext.core.class_pools import pooled
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.router_features import candidate_features
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.inspection.classes import TargetForm
 from avalanche_ext.inspection.nests import logits_of, row_count
-from avalanche_ext.serving.router import Columns, Features, Router
+from avalanche_ext.serving.router import LOGIT_SCALE, Columns, Features, Router
 
 MAX_SAMPLES = 15_000
 BATCH, BLOCK = 256, 1024
@@ -57,7 +58,8 @@ class FitRouter(Part):
         added = _add(task, how, order, self.state)
         if "rival" in self.state:
             added = self._after_contest(task, order, added)
-        solved = _solved(self.state)
+        classes = {other: own["classes"] for other, own in (before.columns if before else {}).items()}
+        solved = _solved(self.state, classes | {task.label: added.classes} if _has_classes(task) else None)
         known = {**(before.columns if before else {}), task.label: _columns(task, order, added, *solved[task.label])}
         columns: dict[int, Columns] = {
             other: {**known[other], "weights": weights, "biases": biases} for other, (weights, biases) in solved.items()
@@ -107,20 +109,30 @@ def _ranks(label: int, added: _Added, sums: Sums) -> Tensor:
     return discriminant.left_out_ranks(added.rows, added.places, torch.cat(means), sums["counts"][label])
 
 
-def _solved(sums: Sums) -> dict[int, tuple[Tensor, Tensor]]:
-    """By task, the discriminant's weights and biases."""
+def _has_classes(task: CurrentTask) -> bool:
+    return task.classes.form != TargetForm.OTHER
+
+
+def _solved(sums: Sums, classes: dict[int, list[int]] | None) -> dict[int, tuple[Tensor, Tensor]]:
+    """By task, the discriminant's weights and biases. Tasks that hold samples of one and the same class pool them, and
+    share its probability by their counts.
+    """
     means = sums["means"]
     sizes = list(map(len, means.values()))
     usual = sums["rows"] / sum(sizes)  # for the tasks of a file that has no counts
     counts = [count for task in means for count in sums["counts"].get(task, [usual] * len(means[task]))]
-    weights, biases = discriminant.solve(sums["scatter"], sums["rows"], torch.cat(list(means.values())), counts)
+    every = torch.cat(list(means.values()))
+    keys = [(task, label) for task in means for label in classes[task]] if classes else []
+    pools = pooled(sums["scatter"], sums["rows"], every, counts, keys)
+    weights, biases = discriminant.solve(sums["scatter"], sums["rows"], pools.means, pools.counts)
+    weights, biases = weights[pools.places], biases[pools.places] + pools.shares.log() / LOGIT_SCALE
     parts = zip(means, weights.split(sizes), biases.split(sizes), strict=True)
     return {task: (own_weights.clone(), own_biases.clone()) for task, own_weights, own_biases in parts}
 
 
 def _blocks(task: CurrentTask, how: Features, order: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields features and their classes. Where the targets are no classes, the whole task counts as one class."""
-    targets, has_classes, pending = task.passes.targets, task.classes.form != TargetForm.OTHER, []
+    targets, has_classes, pending = task.passes.targets, _has_classes(task), []
     finished = replace(task.draft.finished, router=Router(how, {}))
     for x, y, *_ in task.data.batches_of(order, BATCH):
         rows = finished.features(x)
@@ -139,7 +151,7 @@ def _columns(task: CurrentTask, order: Tensor, added: _Added, weights: Tensor, b
     its vote is the larger the fewer errors it makes than the router.
     """
     trial, classes = task.trial(), added.classes
-    shape = logits_of(trial.outputs(task.passes.example)).shape if task.classes.form != TargetForm.OTHER else ()
+    shape = logits_of(trial.outputs(task.passes.example)).shape if _has_classes(task) else ()
     outputs = (len(task.classes.labels) or shape[1]) if len(shape) == 2 and shape[1] > 1 else 0
     columns = Columns(classes=classes, weights=weights, biases=biases, outputs=outputs)
     if not outputs:
