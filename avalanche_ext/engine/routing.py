@@ -58,9 +58,10 @@ class FitRouter(Part):
         added = _add(task, how, order, self.state)
         if "rival" in self.state:
             added = self._after_contest(task, order, added)
-        classes = {other: own["classes"] for other, own in (before.columns if before else {}).items()}
+        earlier = before.columns if before else {}
+        classes = {other: own["classes"] for other, own in earlier.items()}
         solved = _solved(self.state, classes | {task.label: added.classes} if _has_classes(task) else None)
-        known = {**(before.columns if before else {}), task.label: _columns(task, order, added, *solved[task.label])}
+        known = {**earlier, task.label: _columns(task, order, added, *solved[task.label])}
         columns: dict[int, Columns] = {
             other: {**known[other], "weights": weights, "biases": biases} for other, (weights, biases) in solved.items()
         }

@@ -96,9 +96,8 @@ def load(engine: Engine, method: str, arguments: dict[str, Any], path: PathLike)
     heads, device, before = engine.heads, engine.runner.device, engine.progress()
     backup = ModelBackup(heads, before, (before.finished.store.labels or [0])[-1])
     source = Path(path).expanduser().resolve()
-    digest = (
-        digest_in(source) if source.is_file() else None
-    )  # First, so that a save during the load counts as a change.
+    # First, so that a save during the load counts as a change.
+    digest = digest_in(source) if source.is_file() else None
     try:
         with files.opened(path, heads.model, device) as tree:
             if tree["method"] != method:

@@ -55,10 +55,11 @@ class StateFiles:
                     shutil.copymode(model, next_side)
             write_encoded(content, path)
             self.seen[path] = digest
-            if side_content is not None:
+            if side_content is None:
+                side.unlink(missing_ok=True)
+                next_side.unlink(missing_ok=True)
+            else:
                 next_side.replace(side)
-            for stale in (side, next_side) if side_content is None else ():
-                stale.unlink(missing_ok=True)
 
 
 def with_samples(training: dict[str, Any], path: Path, device: torch.device) -> dict[str, Any]:

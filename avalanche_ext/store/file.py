@@ -23,10 +23,6 @@ MAX_HEADER = 100_000_000  # safetensors' own limit
 MAX_TREE = 2**28
 
 
-def save_tree(tree: Any, path: Path) -> None:
-    write_encoded(encoded(tree), path)
-
-
 def encoded(tree: Any, samples: Any = None) -> bytes:
     """The file with a blank checksum. `samples` is the checksum of its side file.
 

@@ -139,7 +139,7 @@ def test_nothing_is_allocated_for_a_size_that_a_file_only_declares(edit, tmp_pat
     strategy.save(path := tmp_path / "state")
     _, tree = storage.load_tree(path, torch.device("cpu"))
     edit(tree["finished"])
-    storage.save_tree(tree, path)
+    storage.write_encoded(storage.encoded(tree), path)
     try:
         assert torch.equal(load(path, mlp())(x), strategy.predict(x))
     except StateFileError as error:

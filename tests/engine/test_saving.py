@@ -183,7 +183,7 @@ def _in_changes(field, value):
 def test_a_file_with_a_good_checksum_is_still_checked(saved, edit, reason):
     _, tree = storage.load_tree(saved, torch.device("cpu"))
     edit(tree)
-    storage.save_tree(tree, saved)
+    storage.write_encoded(storage.encoded(tree), saved)
     assert_refused(saved, reason)
 
 
@@ -191,7 +191,7 @@ def test_a_process_killed_while_saving_leaves_the_old_file(saved):
     before = saved.read_bytes()
     program = (
         "import os, sys, pathlib; from avalanche_ext.store import file as storage; os.fsync = lambda _: os._exit(9);"
-        "storage.save_tree({}, pathlib.Path(sys.argv[1]))"
+        "storage.write_encoded(storage.encoded({}), pathlib.Path(sys.argv[1]))"
     )
     assert subprocess.run([sys.executable, "-c", program, saved]).returncode == 9
     assert saved.read_bytes() == before
