@@ -75,7 +75,7 @@ def subfolders(folder: Path) -> dict[str, Path]:
 
 
 def class_files(folder: Path, skip_empty: bool = False) -> dict[str, list[Path]]:
-    """The images in each class folder. Every file's header is read, so that a bad one is named before training."""
+    """The files in each class folder. `white_level` checks that they are images."""
     classes = {name: list(images_below(path, skip_empty)) for name, path in subfolders(folder).items()}
     if not classes:
         raise InputError(f"{folder} has no class folders. Put each class's images in a folder of its own.")
@@ -92,7 +92,6 @@ def images_below(folder: Path, skip_empty: bool = False, depth: int = 0) -> Iter
         if path.is_dir():
             yield from images_below(path, skip_empty, depth + 1)
         elif not skip_empty or path.stat().st_size:
-            read_image(path, None)
             yield path
 
 
@@ -123,25 +122,26 @@ def _brightest_deep_pixel(image: Image.Image) -> int | None:
     return int(pixels.max())
 
 
-def white_level(paths: Iterable[Path]) -> int | None:
-    """One for all the 16-bit images, so that a dim one stays dim. Sensors often fill only some of the bits."""
+def white_level(splits: Iterable[Mapping[str, Sequence[Path]]]) -> int | None:
+    """One for all the 16-bit images, so that a dim one stays dim. Sensors often fill only some of the bits.
+
+    Every file's header is read, so that a bad one is named before training.
+    """
     found = []
-    for path in paths:
+    for path in (path for files in splits for paths in files.values() for path in paths):
         with _opened(path) as stored:
             found.append(_brightest_deep_pixel(stored))
     deep = [brightest for brightest in found if brightest is not None]
     return min(level for level in WHITE_LEVELS if level >= max(deep)) if deep else None
 
 
-def read_image(path: Path, size: int | None, white: int | None = None) -> Tensor:
-    """Upright, in RGB on white, as (3, size, size) from 0 to 255. With no size, the file is only checked.
+def read_image(path: Path, size: int, white: int | None = None) -> Tensor:
+    """Upright, in RGB on white, as (3, size, size) from 0 to 255.
 
     An image of 16 bits gives floats, of which 255 stands for `white`. Any other gives uint8.
     """
     with _opened(path) as stored:
         is_deep = _brightest_deep_pixel(stored) is not None
-        if size is None:
-            return torch.empty(0)
         image = ImageOps.exif_transpose(stored)
         if is_deep:  # Pillow would clip its values to 255.
             image = Image.fromarray((np.asarray(image) * (255 / (white or WHITE_LEVELS[-1]))).astype(np.float32))
@@ -169,7 +169,7 @@ class ImageFiles(WholeBatchDataset):
         files: Mapping[str, Sequence[Path]],
         classes: Sequence[str],
         decoded: DecodedImages,
-        white: int | None = None,
+        white: int | None,
     ) -> None:
         self.classes, self._decoded, self._white = list(classes), decoded, white
         self.paths = [path for name in classes for path in files.get(name, ())]

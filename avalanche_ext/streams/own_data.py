@@ -46,10 +46,12 @@ def from_folder(data: str | os.PathLike[str], tasks: int | None = None, image_si
         if len({"valid" in files for files in splits.values()}) > 1:
             lacking = next(folder for folder, files in splits.items() if "valid" not in files)
             raise InputError(f"{lacking} has no val folder, though other tasks do. Give all tasks one, or none.")
-        return make_benchmark([_task(files, _classes(files), decoded, _white(files)) for files in splits.values()])
+        return make_benchmark(
+            [_task(own, _classes(own), decoded, white_level(own.values())) for own in splits.values()]
+        )
     files = _split_files(root) if _has_splits(root) else set_test_aside(class_files(root))
-    dealt, white = deal(_classes(files), tasks, data), _white(files)
-    return make_benchmark([_task(files, classes, decoded, white) for classes in dealt])
+    white = white_level(files.values())
+    return make_benchmark([_task(files, classes, decoded, white) for classes in deal(_classes(files), tasks, data)])
 
 
 def _has_splits(folder: Path) -> bool:
@@ -97,10 +99,6 @@ def _classes(splits: Mapping[str, Files]) -> list[str]:
                 f"The classes {name!r} and {other!r} differ only in case. Spell them alike in every split."
             )
     return names
-
-
-def _white(splits: Mapping[str, Files]) -> int | None:
-    return white_level(path for files in splits.values() for paths in files.values() for path in paths)
 
 
 def _task(splits: Mapping[str, Files], classes: Sequence[str], decoded: DecodedImages, white: int | None) -> Task:

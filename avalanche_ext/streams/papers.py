@@ -17,7 +17,7 @@ from avalanche_ext.core.seeding import generator
 from avalanche_ext.streams import published_folders
 from avalanche_ext.streams.archives import from_arrays
 from avalanche_ext.streams.image_cache import DecodedImages
-from avalanche_ext.streams.image_files import ImageFiles
+from avalanche_ext.streams.image_files import ImageFiles, white_level
 from avalanche_ext.streams.own_data import set_test_aside
 from avalanche_ext.streams.sources import Data, load
 from avalanche_ext.streams.tasks import Task, by_classes, first, make_benchmark, normalised_by_channel, permuted
@@ -114,5 +114,5 @@ def _fives(classes: Sequence[str], tasks: int | None, seed: int) -> Sequence[Seq
 def _file_tasks(
     train: Mapping[str, Sequence[Path]], test: Mapping[str, Sequence[Path]], groups: Sequence[Sequence[str]], size: int
 ) -> list[Task]:
-    decoded = DecodedImages(size)
-    return [Task(ImageFiles(train, classes, decoded), ImageFiles(test, classes, decoded)) for classes in groups]
+    decoded, white = DecodedImages(size), white_level([train, test])
+    return [Task(ImageFiles(train, own, decoded, white), ImageFiles(test, own, decoded, white)) for own in groups]

@@ -50,14 +50,14 @@ def test_class_folders_that_are_named_differently_are_refused(tmp_path):
 def test_deep_pixels_give_the_same_image(tmp_path, dtype, scale):
     Image.fromarray((X[0] // 2).astype(np.uint8)).save(tmp_path / "plain.png")
     Image.fromarray((X[0] // 2 * scale).astype(dtype)).save(tmp_path / "deep.tif")
-    deep = read_image(tmp_path / "deep.tif", 6, white_level([tmp_path / "deep.tif"]))
+    deep = read_image(tmp_path / "deep.tif", 6, white_level([{"class": [tmp_path / "deep.tif"]}]))
     assert torch.equal(deep, read_image(tmp_path / "plain.png", 6).float())
 
 
 def test_pixels_of_no_known_range_are_refused_at_the_start(tmp_path):
     Image.fromarray((X[0] << 20).astype(np.int32)).save(tmp_path / "deep.tif")
     with pytest.raises(InputError, match="no known range"):
-        read_image(tmp_path / "deep.tif", None)
+        white_level([{"class": [tmp_path / "deep.tif"]}])
 
 
 @pytest.mark.parametrize("ink", [0, 255])
