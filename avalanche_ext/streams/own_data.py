@@ -1,7 +1,8 @@
 """Benchmarks from users' own files."""
 
+import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +50,12 @@ def from_folder(data: str | os.PathLike[str], tasks: int | None = None, image_si
         return make_benchmark(
             [_task(own, _classes(own), decoded, white_level(own.values())) for own in splits.values()]
         )
-    files = _split_files(root) if _has_splits(root) else set_test_aside(class_files(root))
-    white = white_level(files.values())
+    if _has_splits(root):
+        files = _split_files(root)
+        white = white_level(files.values())
+    else:
+        white = white_level([whole := class_files(root)])
+        files = set_test_aside(whole, content=_digest)
     return make_benchmark([_task(files, classes, decoded, white) for classes in deal(_classes(files), tasks, data)])
 
 
@@ -78,16 +83,31 @@ def _split_files(folder: Path) -> dict[str, Files]:
 
 
 def set_test_aside(
-    files: Mapping[str, Sequence[Any]], share: float = TEST_SHARE, noun: str = "image"
+    files: Mapping[str, Sequence[Any]],
+    share: float = TEST_SHARE,
+    noun: str = "image",
+    content: Callable[[Any], Hashable] = lambda sample: sample,
 ) -> dict[str, Any]:
+    """Samples of the same `content` go to the same split, or the test would hold what was trained on."""
     train, test = {}, {}
-    for name, paths in files.items():
-        if len(paths) < 2:
-            raise InputError(f"The class {name!r} has one {noun}, and training and testing each need one. Add more.")
-        order = torch.randperm(len(paths), generator=generator("test split")).tolist()
-        count = max(1, round(share * len(paths)))
-        test[name], train[name] = ([paths[i] for i in sorted(part)] for part in (order[:count], order[count:]))
+    for name, samples in files.items():
+        distinct: dict[Hashable, int] = {}
+        places = [distinct.setdefault(content(sample), len(distinct)) for sample in samples]
+        if len(distinct) < 2:
+            copies = " and copies of it" if len(samples) > 1 else ""
+            raise InputError(
+                f"The class {name!r} has one {noun}{copies}, and training and testing each need one. Add more."
+            )
+        order = torch.randperm(len(distinct), generator=generator("test split")).tolist()
+        tested = set(order[: max(1, round(share * len(distinct)))])
+        test[name] = [sample for sample, place in zip(samples, places, strict=True) if place in tested]
+        train[name] = [sample for sample, place in zip(samples, places, strict=True) if place not in tested]
     return {"train": train, "test": test}
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _classes(splits: Mapping[str, Files]) -> list[str]:

@@ -7,7 +7,6 @@ import unicodedata
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -151,25 +150,12 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str], str]]:
 
 def _with_test(splits: Rows, rows: Sequence[_Row], source: object) -> Rows:
     if "" in splits:
-        return _with_test_aside(splits[""], rows)
+        return set_test_aside(splits[""], noun="text", content=lambda at: " ".join(rows[at].text.casefold().split()))
     if missing := sorted({"train", "test"} - splits.keys()):
         raise InputError(f"No row of {source} has the split {missing[0]}. Add some, or remove the split column.")
     for split in splits.keys() - {"train"}:
         compare_classes(source, splits["train"], splits[split], split)
     return splits
-
-
-def _with_test_aside(by_class: dict[str, list[int]], rows: Sequence[_Row]) -> Rows:
-    """All copies of a text go to the same split, or the test would hold what was trained on."""
-
-    def copies(numbers: list[int]) -> list[list[int]]:
-        by_text: dict[str, list[int]] = {}
-        for number in numbers:
-            by_text.setdefault(" ".join(rows[number].text.casefold().split()), []).append(number)
-        return list(by_text.values())
-
-    splits = set_test_aside({name: copies(numbers) for name, numbers in by_class.items()}, noun="distinct text")
-    return {split: {name: sorted(chain(*own)) for name, own in part.items()} for split, part in splits.items()}
 
 
 def _sorted(names: set[str] | dict[str, Rows], kind: str) -> list[str]:

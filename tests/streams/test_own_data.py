@@ -78,6 +78,15 @@ def test_deep_images_keep_every_level_on_one_scale_that_no_other_task_changes(bi
         assert read.round().tolist() == list(levels.values())[: len(part)]
 
 
+def test_copies_of_a_file_are_never_on_both_sides(tmp_path):
+    write_images(tmp_path)
+    for path in list(tmp_path.rglob("*.png")):
+        shutil.copy(path, path.with_stem(f"{path.stem} copy"))
+    (task,) = from_folder(tmp_path, tasks=1).parts
+    train, test = ({path.read_bytes() for path in part.paths} for part in (task.train, task.test))
+    assert not train & test and (len(task.train), len(task.test)) == (24, 6)
+
+
 def test_clutter_letter_case_and_accents_change_nothing(clean):
     messy = shutil.copytree(clean, clean.with_name("messy [1]"))
     for folder in [messy, *filter(lambda path: path.is_dir(), messy.rglob("*"))]:
