@@ -44,12 +44,12 @@ def build_model(run: Run, stream: Stream) -> nn.Module:
     )
     if run.statistics == "batch":
         use_batch_statistics(model)
-    if run.strategy in baselines.SPECIAL_MODELS:
-        return baselines.SPECIAL_MODELS[run.strategy](run, model)
+    if (family := run.method.family) in baselines.SPECIAL_MODELS:
+        return baselines.SPECIAL_MODELS[family](run, model)
     if (is_pretrained or run.model in catalog.MODELS) and run.heads == "per-task":
         assert isinstance(model, nn.Sequential)
         return MultiHead(model[:-1], cast(nn.Linear, model[-1]).in_features, stream.classes)
-    is_baseline = run.method.short_name is not None and not hasattr(run.method.make, "plugin_type")
+    is_baseline = family is not None and not hasattr(run.method.make, "plugin_type")
     return baselines.giving_logits(model) if is_baseline else model
 
 
@@ -86,7 +86,7 @@ def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
     device = torch.device(run.device)
     if (device.index or 0) >= torch.get_device_module(device).device_count():
         raise InputError(f"This machine has no device {run.device}. Use --device cpu.")
-    if run.strategy == "packnet" and run.schedule == "plateau":
+    if run.method.family == "packnet" and run.schedule == "plateau":
         raise InputError("packnet prunes at a fixed epoch, and a plateau may end a task before. Set another schedule.")
     model = build_model(run, stream).to(run.device)
     if run.method.family is None and not hasattr(run.method.make, "plugin_type"):

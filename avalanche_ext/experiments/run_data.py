@@ -111,7 +111,7 @@ def build_stream(run: Run) -> Stream:
     # The head is sized on the whole stream, so that tuning on the first tasks uses the same model.
     class_count = 1 + max(max(classes(experience)) for experience in (*train, *test))
     train = list(first(train, run.first_tasks or run.tasks))
-    if run.strategy == "der" and not hasattr(train[0].dataset, "targets"):  # Its buffer is balanced by them.
+    if run.method.family == "der" and not hasattr(train[0].dataset, "targets"):  # Its buffer is balanced by them.
         listed = (e.dataset.update_data_attribute("targets", classes_of(e.dataset).tolist()) for e in train)
         train = _as_stream("train", list(map(_like, train, listed)))
     if run.split == "test":

@@ -123,7 +123,7 @@ class _Runner:
             self.seconds, strategy, done = 0.0, build_strategy(run, stream, self.metrics), 0
         if not done and run.evaluate == "all":
             strategy.eval(stream.scored)
-        experiences = [all_at_once(stream.train)] if run.strategy == "joint" else stream.train
+        experiences = [all_at_once(stream.train)] if run.method.family == "joint" else stream.train
         started, can_save = time.perf_counter(), True
         bar = tqdm(
             experiences[done:], name, len(experiences), False, initial=done, unit="task", disable=not self.progress
@@ -133,9 +133,9 @@ class _Runner:
             classes = stream.classes if experience is experiences[-1] else None
             with tracking.watching(strategy, self.logger, classes) as logging_plugins:
                 self._learn(strategy, experience, epochs, logging_plugins)
-                is_partial = run.evaluate == "learnt" and run.strategy != "joint"
+                is_partial = run.evaluate == "learnt" and run.method.family != "joint"
                 strategy.eval(stream.scored[: len(self.metrics.trained)] if is_partial else stream.scored)
-            if run.strategy == "joint":
+            if run.method.family == "joint":
                 self._recall([self._row(0), *[[None] * len(stream.train)] * (len(stream.train) - 1), self._row(1)])
             else:
                 self._log(len(self.metrics.trained))

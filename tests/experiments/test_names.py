@@ -7,7 +7,7 @@ import pytest
 
 from avalanche_ext import GPM, ContinualStrategy
 from avalanche_ext.errors import InputError
-from avalanche_ext.experiments import catalog, tables
+from avalanche_ext.experiments import baselines, catalog, tables
 from avalanche_ext.experiments.descriptions import describe
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.settings import Job
@@ -83,6 +83,20 @@ def test_each_name_gets_the_same_result(compare):
     status, (*runs, one) = compare(f"--strategies gpm avalanche_ext.GPM {__name__}.SubGPM avalanche_ext.ONE")
     assert status == 0 and matrices(runs) == matrices(runs[:1]) * 3 and runs[0]["fwt_vs_one"] is not None
     assert [run["title"] for run in runs] == ["GPM", "GPM", "SubGPM"]
+
+
+class OwnJoint(baselines.Joint):
+    pass
+
+
+class OwnPackNet(baselines.PackNet):
+    pass
+
+
+@pytest.mark.parametrize(("name", "subclass"), [("joint", "OwnJoint"), ("packnet", "OwnPackNet")])
+def test_a_subclass_of_a_baseline_that_the_job_treats_specially_gets_the_same_result(name, subclass, compare):
+    status, runs = compare(f"--strategies {name} {__name__}.{subclass} --epochs 2")
+    assert status == 0 and matrices(runs) == matrices(runs[:1]) * 2
 
 
 def test_a_users_method_has_its_arguments_search_title_and_paper(compare, tmp_path):
