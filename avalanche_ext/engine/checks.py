@@ -98,10 +98,18 @@ def check_classes(task: CurrentTask) -> None:
 
 def examine_model(heads: Heads, passes: Passes, data: TaskData, trained: Collection[str]) -> Plan:
     """Refuses a model whose tasks could not be kept apart, and gives each of its tensors a role."""
-    logits, live, copy = _example_logits(passes, data), heads.tensors(passes.task), heads.copy(passes.task, {})
-    check_model(live, lambda: heads.copy(passes.task, {}), logits)
-    plan = make_plan(copy, lambda: logits(copy.model.eval()), list(filter(heads.in_head, live)), trained)
-    return plan | {"initial": live.snapshot(), "classes": class_names(heads.model)}
+    live = heads.tensors(passes.task)
+    check_model(live, lambda: heads.copy(passes.task, {}), _example_logits(passes, data))
+    return _plan(heads, passes, data, trained) | {"initial": live.snapshot(), "classes": class_names(heads.model)}
+
+
+def roles_of(heads: Heads, task: CurrentTask, trained: Collection[str]) -> dict[str, str]:
+    return _plan(heads, task.passes, task.data, trained)["roles"]
+
+
+def _plan(heads: Heads, passes: Passes, data: TaskData, trained: Collection[str]) -> Plan:
+    logits, copy = _example_logits(passes, data), heads.copy(passes.task, {})
+    return make_plan(copy, lambda: logits(copy.model.eval()), list(filter(heads.in_head, copy)), trained)
 
 
 def outline_of(task: CurrentTask, heads: Heads, as_built: Attributes) -> Outline:

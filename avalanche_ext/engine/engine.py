@@ -11,7 +11,7 @@ from torch import Tensor
 
 from avalanche_ext.core.batched import as_numbers
 from avalanche_ext.core.seeding import private_randomness
-from avalanche_ext.engine import checks, head_size
+from avalanche_ext.engine import checks, head_size, thawing
 from avalanche_ext.engine.attempt import Attempt, Naming, Stage  # Checkpoints of version 0.3 look for Naming here.
 from avalanche_ext.engine.draft import Draft
 from avalanche_ext.engine.host import Batch, Host
@@ -113,6 +113,7 @@ class Engine:
         task = self.task = CurrentTask(self.host, self.heads, self.plan, passes, data, draft, attempt)
         self._load_start(task, has_new_head)
         checks.check_classes(task)
+        self.notice_thawing(self.host.optimizer)
         self.run(Part.choose_start)
         self.run(Part.begin)
         self.host.require_same_on_all_processes(f"the start of task {label}", task.tensors.values())
@@ -129,8 +130,14 @@ class Engine:
             forward = partial(around, self.task, forward)
         return forward(batch)
 
-    def before_backward(self) -> list[Tensor]:
+    def notice_thawing(self, optimizer: torch.optim.Optimizer) -> None:
+        assert self.task is not None and self.plan is not None
+        if names := thawing.newly_thawed(self.task, optimizer):
+            self.plan = thawing.plan_after_thawing(names, self.task, self.plan, self.parts, self.heads)
+
+    def before_backward(self, optimizer: torch.optim.Optimizer) -> list[Tensor]:
         """Sets up the projection, and returns the terms that the host must add to the loss."""
+        self.notice_thawing(optimizer)
         self.run(Part.before_backward)
         return [term for shape in self.parts.acting_in(Part.shape_loss) if (term := shape(self.task)) is not None]
 
@@ -277,7 +284,7 @@ class Engine:
         with torch.no_grad():
             if self.weight_norms() != self._norms:
                 self.run(Part.finish)
-            require_finite(label, *(task.tensors[name] for name in task.trained))
+            require_finite(label, *(task.tensors[name] for name in task.trained | task.thawed))
             self.run(Part.encode)
         tensors = self.heads.tensors(label)  # A forward pass may have registered a buffer.
         store = draft.encoded(tensors)

@@ -32,6 +32,8 @@ class Part(PickledByPublicName):
     # For `summary()`: what the part does to the matrices of these roles.
     roles: ClassVar[Collection[Role]] = ()
     treatment: ClassVar[str] = ""
+    # Whether it looks these matrices up anew in each phase, so that one may join them in the middle of the first task.
+    takes_thawed_tensors = False
     # Whether it moves weights that finished tasks read. If no part does, a change of their logits is an error.
     moves_finished_tasks = False
 

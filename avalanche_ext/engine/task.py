@@ -51,11 +51,16 @@ class CurrentTask:
         for name in self.matrices(Role.LAYER, Role.MATRIX):
             if self.tensors[name].shape != self.initial[name].shape:  # It has grown, so it is kept per task.
                 del self._roles[name]
+        self.never_trained = {id(self.tensors[name]): name for name in self.names(Role.FROZEN)}
+        self.thawed: set[str] = set()  # those of them that a loop has begun to train after all
 
     # The model
 
     def role(self, name: str) -> Role:
         return self._roles.get(name, Role.OTHER)
+
+    def assign_roles(self, roles: Mapping[str, str]) -> None:
+        self._roles |= {name: Role(role) for name, role in roles.items()}
 
     def names(self, *roles: Role) -> list[str]:
         return [name for name in self.tensors if self.role(name) in roles]

@@ -82,7 +82,7 @@ class Hooks(SupervisedPlugin):
         self._dispatcher.step_begins = True
 
     def before_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        for term in self._engine.before_backward():
+        for term in self._engine.before_backward(strategy.optimizer):
             strategy.loss += term
 
     def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:

@@ -105,7 +105,7 @@ class OwnLoopHost(AvalancheHost):
         self._leader, self._moved = self._leader if self._moved else optimizer, self._moved | held
         with torch.autocast(engine.runner.device.type, enabled=False), torch.enable_grad():
             engine.run(Part.before_step)
-            for term in engine.before_backward():
+            for term in engine.before_backward(optimizer):
                 if term.requires_grad:  # A fused optimizer gets its gradients still multiplied by the loss scale.
                     (
                         term * (1 if (scale := getattr(optimizer, "grad_scale", None)) is None else scale)

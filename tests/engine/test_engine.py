@@ -41,7 +41,7 @@ class PlainLoop:
             self.optimizer.zero_grad()
             engine.run(Part.before_step)
             self.outputs = engine.forward(self.batch)
-            sum(engine.before_backward(), self.loss(self.batch, self.outputs, label)).backward()
+            sum(engine.before_backward(self.optimizer), self.loss(self.batch, self.outputs, label)).backward()
             engine.run(Part.constrain_gradient)
             engine.run(Part.before_update)
             self.optimizer.step()

@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 
 from avalanche_ext import GPM, ONE, OSN, STIL, WSN, STILPlus, load
 from avalanche_ext.errors import InputError
-from tests.helpers import ALL, APPROXIMATE, MODELS, blobs, build, same_predictions
+from tests.helpers import ALL, APPROXIMATE, EXACT, MODELS, blob_stream, blobs, build, same_predictions, small_model
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning"),
@@ -291,3 +291,64 @@ def test_a_text_column_reaches_only_a_collator_that_can_take_it(reads_text):
 
     rows = [row | {"text": str(at)} for at, row in enumerate(texts(["yes", "no"]))]
     assert build(STILPlus, classifier(), train_epochs=1).learn(rows, "a", collate) == "a"
+
+
+def unfreezing_loop(strategy, task, thaw_at, how="requires_grad"):
+    """Trains the head alone for `thaw_at` steps, and then all weights. Returns the task's inputs and labels."""
+    x, y = blobs(task, 96)
+    body = list(strategy.model[:-1].parameters())
+    strategy.model[:-1].requires_grad_(thaw_at is None)
+    with strategy.learning(TensorDataset(x, y), task, steps=40):
+        optimizer = torch.optim.Adam((strategy.model[-1] if how == "group" else strategy.model).parameters(), 0.01)
+        for step in range(40):
+            if step == thaw_at:
+                strategy.model.requires_grad_(True)
+                if how == "group":
+                    optimizer.add_param_group({"params": body})
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(strategy.model(x), y).backward()
+            optimizer.step()
+    return x, y
+
+
+@pytest.mark.parametrize("kind", [STIL, GPM, STILPlus])
+@pytest.mark.parametrize(("thaw_at", "how"), [(5, "requires_grad"), (5, "group"), (38, "requires_grad")])
+def test_layers_that_thaw_in_the_first_task_are_treated_like_the_others(kind, thaw_at, how, tmp_path):
+    thawing, plain, loaded = (build(kind, small_model(heads=False)) for _ in range(3))
+    data = [unfreezing_loop(thawing, task, thaw_at, how) for task in range(3)]
+    for task in range(3):
+        unfreezing_loop(plain, task, None)
+    assert thawing.method._engine.plan["roles"] == plain.method._engine.plan["roles"]
+    assert thawing.inference_bytes() < 1.2 * plain.inference_bytes()
+    assert (thawing.predict(data[0][0], 0).argmax(1) == data[0][1]).float().mean() > 0.9
+    thawing.save(tmp_path / "state")
+    loaded.load(tmp_path / "state")
+    assert same_predictions(thawing, loaded, range(3))
+
+
+@pytest.mark.parametrize("kind", [*EXACT, *APPROXIMATE])
+def test_layers_that_thaw_in_a_later_task_are_learnt_and_copied_and_change_no_earlier_task(kind):
+    strategy = build(kind, small_model(heads=False))
+    first, _ = unfreezing_loop(strategy, 0, thaw_at=40)
+    before, weight = strategy.predict(first, 0), strategy.model[4].weight.detach().clone()
+    with pytest.warns(UserWarning, match="4.weight was frozen when the first task began"):
+        x, y = unfreezing_loop(strategy, 1, thaw_at=5)
+    assert not torch.allclose(strategy.export(1)[4].weight, weight, atol=0.01)
+    assert (strategy.predict(x, 1).argmax(1) == y).float().mean() > 0.9
+    assert torch.equal(strategy.predict(first, 0), before)
+
+
+def test_a_thawed_layer_counts_towards_task_bytes():
+    strategy = build(STILPlus, small_model(heads=False), task_bytes=2500)
+    unfreezing_loop(strategy, 0, thaw_at=40)
+    with pytest.warns(UserWarning, match="whole copy"), pytest.raises(InputError, match="task_bytes=2500 is too few"):
+        unfreezing_loop(strategy, 1, thaw_at=5)
+
+
+def test_one_network_refuses_to_thaw_a_layer_whose_old_inputs_it_never_saw():
+    strategy, (first, second) = build(GPM, small_model(heads=False)), blob_stream(labels=(0, 0))
+    strategy.model[0].requires_grad_(False)
+    strategy.train(first)
+    strategy.model[0].requires_grad_(True)
+    with pytest.raises(InputError, match=r"0\.weight was frozen in the first experience"):
+        strategy.train(second)

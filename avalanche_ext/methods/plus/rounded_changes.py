@@ -37,6 +37,7 @@ class RoundedChanges(Part):
     """`task_bytes` is the most that a task may add to `inference_bytes`. By default it gets 4 bits per weight."""
 
     roles, treatment = (Role.LAYER, Role.MATRIX, Role.HEAD), "rounded change per task"
+    takes_thawed_tensors = True
 
     def __init__(self, task_bytes: int | None = None, subnetworks: Subnetworks | None = None) -> None:
         self.task_bytes, self.subnetworks = task_bytes, subnetworks
@@ -92,7 +93,8 @@ class RoundedChanges(Part):
         # Values on the grid would all survive a coarser one until, at twice the step, most vanish at once.
         for name, residual in self._residuals.items():
             changes[name] += residual
-        packed = rounding.pack_within(changes, self._steps or rounding.choose_steps(changes, budget), budget)
+        steps = self._steps if self._steps.keys() == changes.keys() else rounding.choose_steps(changes, budget)
+        packed = rounding.pack_within(changes, steps, budget)
         for name, change in changes.items():
             task.draft.keep(name, rounded(self._parents[name], change, packed[name], task.label))
 
@@ -146,7 +148,7 @@ def _chain(encoding: Rounded | Exact | None) -> list[Rounded | Exact]:
 def _is_stored_once(task: CurrentTask, name: str) -> bool:
     """Frozen weights, and buffers that stay as they came, such as position ids."""
     if task.role(name) != Role.BUFFER:
-        return task.role(name) == Role.FROZEN
+        return task.role(name) == Role.FROZEN and name not in task.thawed
     keeps_statistics = getattr(task.tensors.modules[owner(name)], "track_running_stats", False)
     return not keeps_statistics and torch.equal(task.tensors[name], task.initial[name])
 

@@ -31,6 +31,7 @@ class FrozenNorms(Part):
     """
 
     roles, treatment = (Role.NORM,), "frozen after the first task"
+    takes_thawed_tensors = True
 
     def __init__(self) -> None:
         self._held: list[_HeldInEvaluation] = []

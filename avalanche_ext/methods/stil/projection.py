@@ -80,6 +80,7 @@ class OrthogonalSteps(Part):
     """
 
     roles, treatment = (Role.LAYER,), "projected"
+    takes_thawed_tensors = True
     moves_finished_tasks = True  # B holds only the share ε of their inputs.
 
     def __init__(self, bases: Bases, detector: SimilarTasks | None = None, open_similar: bool = False) -> None:
