@@ -139,7 +139,7 @@ def test_a_result_s_command_still_gives_its_settings(path, tmp_path, monkeypatch
         settings = in_effect(run, tasks) | {"strategy": run.strategy, "seed": run.seed}
         if run.strategy in outdated and run.protocol == "quick":  # The manual says that these had other defaults.
             return {key: value for key, value in settings.items() if key not in ("energy", "rho", "mixup_weight")}
-        return settings | {"row": row_name(run.label, run.options, run.method.essential)}
+        return settings | {"row": row_name(run.label, run.options, run.method.departures)}
 
     planned = list(map(comparable, plan_runs(job, best)))
     for run in recorded:

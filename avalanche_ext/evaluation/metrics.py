@@ -1,3 +1,4 @@
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -8,26 +9,39 @@ from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 
+from avalanche_ext.datasets.experiences import task_labels
 from avalanche_ext.evaluation import scores
+from avalanche_ext.evaluation.transfer import Transfer, trains_separate_networks, transfer_of
 from avalanche_ext.inspection.accuracy import Accuracy
 from avalanche_ext.inspection.nests import row_count
 from avalanche_ext.inspection.targets import Targets
+
+_HOW_TO_GET_FWT = {
+    Transfer.ZERO_SHOT: "FWT is left out. For it, evaluate the whole stream before training, and after each task.",
+    Transfer.VS_ONE: "FWT is left out: with a head per task it is the gain over separate networks. For it, train ONE "
+    "first, and pass its metrics' when_learnt() as ContinualMetrics(separate_accuracies=...).",
+}
 
 
 class ContinualMetrics(PluginMetric):
     """Logs `ACC`, `BWT`, `FWT`, `FWT_vs_ONE`, `AIA` (average incremental accuracy), `Forgetting` and `accuracy_matrix`
     each time `stream` is evaluated between tasks.
 
-    Training and test experiences are paired by their position in their streams. FWT needs one evaluation before
-    any training. An undefined figure is not logged. Where one test set serves all tasks, only `ACC` and `AIA` are.
+    With one head, FWT is the zero-shot figure, which needs one evaluation before any training. With a head per task it
+    is `FWT_vs_ONE`, the gain over a separate network. `FWT_definition` is logged beside it, and says which.
 
-    :param separate_accuracies: by experience, the accuracy of a separate network, for `FWT_vs_ONE`.
+    Training and test experiences are paired by their position in their streams. An undefined figure is not logged.
+    Where one test set serves all tasks, only `ACC` and `AIA` are.
+
+    :param separate_accuracies: by experience, the accuracy of a separate network, as `when_learnt` gives it for ONE.
     :param score: `score(outputs, targets)` gives a batch's mean of your own measure, or its value for each sample.
         It replaces accuracy, and is logged as `SCORE` and `score_matrix`.
     """
 
     score: Callable[[Any, Any], Any] | None = None  # A checkpoint of version 0.1 has none.
+    transfer, is_separate, explains_missing_fwt = Transfer.ZERO_SHOT, False, True
     _has_one_test_set = False
+    _task_labels: dict[int, list[int]] = {}  # by experience; replaced, never written to
 
     def __init__(
         self,
@@ -48,6 +62,11 @@ class ContinualMetrics(PluginMetric):
         """The figures, and the matrix with its columns in training order and untrained tasks last."""
         return self._figures(len(self.trained))
 
+    def when_learnt(self) -> list[float | None]:
+        """By experience, its accuracy just after it was trained."""
+        found = {experience: row.get(experience) for experience, row in zip(self.trained, self.rows[1:], strict=True)}
+        return [found.get(experience) for experience in range(max(found, default=-1) + 1)]
+
     def values(self, tasks: int) -> list[MetricValue]:
         """What was logged after `tasks` tasks."""
         figures = self._figures(tasks) if tasks else {}
@@ -61,11 +80,14 @@ class ContinualMetrics(PluginMetric):
         columns = [*self.trained, *sorted(set().union(*self.rows) - set(self.trained))]
         initial, *matrix = ([row.get(column) for column in columns] for row in self.rows[: tasks + 1])
         known = dict(enumerate(self.separate_accuracies or ()))
+        separate = [known.get(column) for column in columns]
+        fwt = scores.forward_transfer(matrix, initial, separate, self.transfer == Transfer.VS_ONE, self.is_separate)
         return {
             "SCORE" if self.score else "ACC": scores.acc(matrix),
             "BWT": scores.bwt(matrix),
-            "FWT": scores.fwt(matrix, initial),
-            "FWT_vs_ONE": scores.fwt_vs_one(matrix, [known.get(column) for column in columns]),
+            "FWT": fwt,
+            "FWT_definition": None if fwt is None else self.transfer.value,
+            "FWT_vs_ONE": scores.fwt_vs_one(matrix, separate),
             "AIA": scores.average_incremental_acc(matrix),
             "Forgetting": scores.forgetting(matrix),
             "score_matrix" if self.score else "accuracy_matrix": matrix,
@@ -108,9 +130,22 @@ class ContinualMetrics(PluginMetric):
             fix = "Pass ContinualMetrics(score=...) a measure of your own."
             warnings.warn(f"These targets are no classes, so they have no accuracy. {fix}", stacklevel=2)
         else:
-            self.rows[-1][strategy.experience.current_experience] = value
+            self.rows[-1][position := strategy.experience.current_experience] = value
+            if position not in self._task_labels:
+                self._task_labels = self._task_labels | {position: task_labels(strategy.experience)}
+            self.describe(strategy, set().union(*self._task_labels.values()))
             self._measured, stream = True, strategy.experience.origin_stream
             self._has_one_test_set = isinstance(stream, SequenceCLStream) and stream._full_length() == 1
 
     def after_eval(self, strategy: Any) -> list[MetricValue]:
-        return self.values(len(self.trained)) if self._measured else []
+        if not self._measured:
+            return []
+        is_expected = len(self.trained) > 1 and not self.is_separate and len(self.rows[-1]) > 1
+        if is_expected and self.explains_missing_fwt and self.result().get("FWT", 0) is None:
+            self.explains_missing_fwt = False
+            print(_HOW_TO_GET_FWT[self.transfer], file=sys.stderr)
+        return self.values(len(self.trained))
+
+    def describe(self, strategy: Any, labels: set[int]) -> None:
+        """Chooses the definition of FWT, for a stream with these task labels."""
+        self.transfer, self.is_separate = transfer_of(strategy, labels), trains_separate_networks(strategy)

@@ -29,6 +29,20 @@ def fwt_vs_one(matrix: Sequence[Row], separate: Row | None) -> float | None:
     return _mean_difference((matrix[task][task], separate[task]) for task in range(1, len(matrix)) if separate)
 
 
+def forward_transfer(
+    matrix: Sequence[Row], initial: Row | None, separate: Row | None, has_own_heads: bool, is_separate: bool
+) -> float | None:
+    """The one of those two that means something. Networks that are separate themselves have nothing to transfer."""
+    if has_own_heads:
+        return fwt_vs_one(matrix, diagonal(matrix) if is_separate else separate)
+    return None if is_separate else fwt(matrix, initial)
+
+
+def diagonal(matrix: Sequence[Row]) -> list[float | None]:
+    """Each task's accuracy just after it was trained."""
+    return [row[task] for task, row in enumerate(matrix)]
+
+
 def average_incremental_acc(matrix: Sequence[Row]) -> float | None:
     """Rebuffi et al.'s average incremental accuracy: the mean of ACC after the first task, the second, and so on."""
     return _mean_difference((acc(matrix[:tasks]), 0.0) for tasks in range(1, len(matrix) + 1))

@@ -70,6 +70,10 @@ class WandbLogger(BaseLogger):
             self._plotted.update(row)
             self._run.log({**row, axis: x})
 
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Anything that wandb takes, such as its images and tables."""
+        self._run.log(dict(values))
+
     def summarise(self, values: Mapping[str, Any]) -> None:
         """Figures of the whole run, for wandb's table of runs."""
         self._run.summary.update(dict(values))

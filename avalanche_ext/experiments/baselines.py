@@ -27,10 +27,8 @@ from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.inspection.nests import logits_of
 from avalanche_ext.methods.one import ONE
 from avalanche_ext.methods.plus.plus import STILPlus
-from avalanche_ext.search import ADAM, ADAM_FAST, ADAM_FASTER, ADAM_SLOW, DEFAULT_SEARCH, SGD, SGD_FAST, trials
 
 GEM_RIDGE = 1e-3  # as in Avalanche
-REPLAY_SEARCH = (ADAM, SGD, SGD_FAST, ADAM_FAST, ADAM_SLOW, ADAM_FASTER)
 
 
 class WarmONE(ONE):
@@ -43,23 +41,21 @@ class RoundedONE(STILPlus):
 
 
 class Naive(Loop, training.Naive):
-    search: Any = (ADAM, SGD, ADAM_SLOW, ADAM_FAST, SGD_FAST, ADAM_FASTER)
+    """One network, with no protection."""
 
 
 class Joint(Naive):
     """The job gives it all tasks at once."""
 
-    search = DEFAULT_SEARCH
-
 
 class EWC(Loop, training.EWC):
     preset = {"ewc_lambda": 100.0}
-    search = trials([SGD, ADAM, ADAM, ADAM_FAST, SGD, ADAM_FAST], ewc_lambda=[10, 100, 3000, 1000, 1, 30000])
+    search, departures = {"ewc_lambda": "1.0..1e5"}, {"ewc_lambda": [0], "mode": ["online"]}
 
 
 class LwF(Loop, training.LwF):
     preset = {"alpha": 1.0, "temperature": 2.0}
-    search = trials([ADAM, SGD, ADAM_SLOW, ADAM, ADAM_FAST, SGD], alpha=[1, 1, 3, 5, 0.3, 0.3])
+    search, departures = {"alpha": "0.01..100.0", "temperature": "1.0..8.0"}, {"alpha": [0]}
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -80,7 +76,7 @@ class AllClassesLwFPlugin(LwFPlugin):
 
 class GEM(Loop, training.GEM):
     preset = {"patterns_per_exp": 200}
-    search = trials([SGD, ADAM, SGD, SGD_FAST, ADAM_FAST, ADAM], memory_strength=[0.5, 0.5, 0.1, 0.5, 0.1, 0])
+    search = {"memory_strength": "0.0..1.0"}
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -92,7 +88,7 @@ class GEM(Loop, training.GEM):
 class AGEM(Loop, training.AGEM):
     """Avalanche draws from the memory through a generator, which cannot be saved. Ours lasts for one epoch."""
 
-    title, preset, search = "A-GEM", {"patterns_per_exp": 200}, REPLAY_SEARCH
+    title, preset = "A-GEM", {"patterns_per_exp": 200}
 
     def __init__(self, *, model: nn.Module, **kwargs: Any) -> None:
         super().__init__(model=in_usual_layout(model), **kwargs)
@@ -114,14 +110,14 @@ class AGEM(Loop, training.AGEM):
 
 
 class Replay(Loop, training.Replay):
-    preset, search = {"mem_size": 200}, REPLAY_SEARCH
+    preset = {"mem_size": 200}
 
 
 class SI(Loop, training.SynapticIntelligence):
     """On a CPU, Avalanche's records of earlier weights share memory with the weights, so its penalty is always 0."""
 
     preset = {"si_lambda": 100.0, "eps": 1e-3}  # Avalanche caps each weight's importance at 0.001.
-    search = trials([SGD, ADAM, SGD, ADAM, ADAM_FAST, SGD], si_lambda=[100, 100, 1000, 10, 1000, 10])
+    search, departures = {"si_lambda": "1.0..1e4"}, {"si_lambda": [0]}
 
     def _before_training_exp(self, **kwargs: Any) -> None:
         super()._before_training_exp(**kwargs)
@@ -138,13 +134,12 @@ class SI(Loop, training.SynapticIntelligence):
 
 
 class MAS(Loop, training.MAS):
-    search = trials([SGD, ADAM, ADAM, ADAM_FAST, SGD, ADAM], lambda_reg=[0.1, 0.1, 1, 10, 0.01, 0.01])
+    search, departures = {"lambda_reg": "0.001..100.0"}, {"lambda_reg": [0]}
 
 
 class DER(Loop, training.DER):
     preset = {"mem_size": 200, "heads": "one"}  # Avalanche's calls the model without a task.
-    search = trials([ADAM, SGD, SGD, ADAM, ADAM_FAST, ADAM_SLOW], alpha=[0.1, 0.5, 0.1, 0.5, 0.1, 1])
-    search = trials(search, beta=[0.5, 0.5, 1, 1, 0.5, 0.5])
+    search = {"alpha": "0.03..3.0", "beta": "0.1..3.0"}
 
     def training_epoch(self, **kwargs: Any) -> None:
         """Avalanche draws from the buffer through a generator, which cannot be saved. Ours lasts for one epoch."""
@@ -165,9 +160,7 @@ class PackNet(Naive):
     """Avalanche's class of this name nests the list of plugins that it is given, and so runs none of them."""
 
     needs_task_labels, preset = True, {"prune_proportion": 0.75}
-    search = trials(
-        [ADAM_FAST, ADAM, SGD_FAST, ADAM_FAST, ADAM, ADAM_FASTER], prune_proportion=[0.75, 0.85, 0.75, 0.9, 0.6, 0.85]
-    )
+    search = {"prune_proportion": "0.5..0.95"}
 
     def __init__(self, *, prune_proportion: float, post_prune_epochs: int | None = None, **kwargs: Any) -> None:
         epochs = kwargs["train_epochs"]

@@ -16,6 +16,7 @@ from avalanche_ext.experiments.augmentation import Augmentation
 from avalanche_ext.experiments.run_data import Stream
 from avalanche_ext.experiments.schedules import schedule_plugins
 from avalanche_ext.experiments.settings import Run
+from avalanche_ext.experiments.task_statistics import TaskStatistics
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.models import MultiHead
 from avalanche_ext.models.layers import use_batch_statistics
@@ -73,13 +74,17 @@ def _optimizer(run: Run, model: nn.Module) -> torch.optim.Optimizer:
 
 
 def _plugins(run: Run, stream: Stream) -> list[Any]:
+    plugins = schedule_plugins(run)
+    is_baseline = not hasattr(run.method.make, "plugin_type")
+    if is_baseline and run.statistics == "running" and run.scenario == "task" and len(stream.task_labels) > 1:
+        plugins.append(TaskStatistics())
     if not run.crop_padding and not run.flip:
-        return schedule_plugins(run)
+        return plugins
     if len(stream.input_shape) != 3:
         raise InputError(
             f"crop_padding and flip need images, not inputs of shape {stream.input_shape}. Leave them out."
         )
-    return [*schedule_plugins(run), Augmentation(run.crop_padding, run.flip)]
+    return [*plugins, Augmentation(run.crop_padding, run.flip)]
 
 
 def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:

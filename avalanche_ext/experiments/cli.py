@@ -10,12 +10,13 @@ from typing import Any, NoReturn
 
 from avalanche_ext.errors import InputError, unknown
 from avalanche_ext.experiments.config_files import migrated, parse_value, read_config
-from avalanche_ext.experiments.planning import parse_pairs, plan_runs, split_values, trials
+from avalanche_ext.experiments.planning import parse_pairs, plan_runs, split_values
+from avalanche_ext.experiments.ranges import check_search
 from avalanche_ext.experiments.settings import Job
 from avalanche_ext.text import aligned, printable
 
 LISTS = ("strategies", "seeds", "shots")
-PAIRS = ("benchmark_args", "set", "sweep", "slurm")
+PAIRS = ("benchmark_args", "set", "sweep", "search", "slurm")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,16 +37,18 @@ def _parser() -> argparse.ArgumentParser:
         default = " ".join(map(str, field.default)) if isinstance(field.default, list) else field.default
         text = f"{field.description} (default: {default})" if default else field.description
         compare.add_argument(f"--{name.replace('_', '-')}", help=text, **shape)
+    compare.add_argument("--again", action="store_true", help="run finished runs again, and keep the old results aside")
     summary = "Merge result files into Markdown, LaTeX and CSV tables, and PDF and PNG figures."
     report = commands.add_parser("report", help=summary, description=summary, allow_abbrev=False)
     report.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a result folder, or a result file")
     report.add_argument("--out", type=Path, default=Path("report"), help="where to write (default: report)")
     report.add_argument("--reference", help="the strategy that differences are taken from (default: one, or the first)")
-    figures = "acc, bwt, fwt, average_incremental_acc, forgetting, train_seconds, inference_bytes, seeds, difference"
+    figures = "acc, bwt, fwt, average_incremental_acc, forgetting, train_seconds, inference_bytes, cap, peak_memory"
     report.add_argument("--columns", nargs="+", metavar="FIGURE", help=f"the tables' columns, such as {figures}")
     report.add_argument(
         "--rows", nargs="+", metavar="STRATEGY[:NAME]", help="the rows in order, such as ewc stil+:Ours"
     )
+    report.add_argument("--wandb", metavar="PROJECT", help="also log the tables and figures to this wandb project")
     summary = "List the tasks in a saved file, with their classes and their bytes."
     inspect = commands.add_parser("inspect", help=summary, description=summary, allow_abbrev=False)
     inspect.add_argument("file", type=Path, metavar="FILE", help="a file that save() wrote")
@@ -65,17 +68,15 @@ def read_job(arguments: argparse.Namespace) -> Job:
         given = getattr(arguments, name)
         if given is not None and name in PAIRS:
             pairs = parse_pairs(given).items()
-            parsed = {
-                k: list(map(parse_value, split_values(v))) if name == "sweep" else parse_value(v) for k, v in pairs
-            }
+            are_lists = name in ("sweep", "search")
+            parsed = {k: list(map(parse_value, split_values(v))) if are_lists else parse_value(v) for k, v in pairs}
             values[name] = {**(values[name] if isinstance(values.get(name), dict) else {}), **parsed}
         elif given is not None:
             values[name] = given
     job = Job.checked(values)
     if job.data is not None and not Path(job.data).expanduser().exists():
         raise InputError(f"There is no file or folder {job.data}. Check the path given as --data.")
-    for run in plan_runs(job):
-        trials(run, job.tune or 0)
+    check_search(job, plan_runs(job))
     return job
 
 
@@ -92,12 +93,14 @@ def _run(argv: list[str]) -> int:
     if arguments.command == "report":
         from avalanche_ext.experiments.report import report
 
-        report(arguments.folders, arguments.out, arguments.reference, arguments.columns, arguments.rows)
+        report(
+            arguments.folders, arguments.out, arguments.reference, arguments.columns, arguments.rows, arguments.wandb
+        )
         return 0
     job = read_job(arguments)
     from avalanche_ext.experiments.compare import compare
 
-    return 0 if compare(job, shlex.join(["avalanche-ext", *argv])) else 1
+    return 0 if compare(job, shlex.join(["avalanche-ext", *argv]), arguments.again) else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:

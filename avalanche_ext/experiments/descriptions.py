@@ -1,14 +1,13 @@
 """All that the job knows of a strategy. It is read from the class, so every name for that class gets the same."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
 from functools import cache
 from typing import Any
 
 from avalanche_ext.errors import require
 from avalanche_ext.experiments import catalog
-from avalanche_ext.search import DEFAULT_SEARCH, Trial
 
 # SupervisedTemplate's arguments and ours, which the job sets itself or which no file can hold.
 _NO_OPTIONS = {"self", "model", "optimizer", "criterion", "train_mb_size", "train_epochs", "eval_mb_size", "device"}
@@ -24,8 +23,9 @@ class Description:
     title: str
     paper: str
     needs_task_labels: bool
-    search: Sequence[Trial]
-    essential: Sequence[str]
+    search: dict[str, Any] | None  # None if it has nothing to tune
+    departures: dict[str, list[Any]]
+    additions: dict[str, dict[str, Any]]
     preset: dict[str, Any]  # what the job sets unless the user does
     options: set[str]  # the arguments that can be set
     fixed: set[object]  # those that its constructor sets itself, so that no protocol or search may
@@ -50,9 +50,8 @@ def _describe(make: Any) -> Description:
     fixed = set().union(*map(_keywords_passed_by, inits if bases else ()))
     named |= getattr(make, "keywords", {})
     titles = (vars(holder).get("title") for holder in (kind, vars(kind).get("plugin_type", kind)))
-    search, paper = getattr(kind, "search", DEFAULT_SEARCH), getattr(kind, "paper", "osn-paper")
-    is_list = isinstance(search, Sequence) and all(isinstance(trial, dict) for trial in search)
-    require(is_list, f"{kind.__name__}.search", search, "a list of dicts")
+    search, paper = getattr(kind, "search", {}), getattr(kind, "paper", "osn-paper")
+    require(search is None or isinstance(search, dict), f"{kind.__name__}.search", search, "a dict of ranges")
     require(paper in catalog.PAPERS, f"{kind.__name__}.paper", paper, " or ".join(catalog.PAPERS))
     return Description(
         make,
@@ -61,8 +60,9 @@ def _describe(make: Any) -> Description:
         title=next((title for title in titles if isinstance(title, str)), kind.__name__),
         paper=paper,
         needs_task_labels=getattr(kind, "needs_task_labels", False),
-        search=[{key: value for key, value in trial.items() if key not in fixed} for trial in search],
-        essential=getattr(kind, "essential", ()),
+        search=search,
+        departures=getattr(kind, "departures", {}),
+        additions=getattr(kind, "additions", {}),
         preset=getattr(kind, "preset", {}),
         options=set(getattr(kind, "settable", named.keys() - _NO_OPTIONS)),
         fixed=fixed,

@@ -4,6 +4,8 @@ import math
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,34 +16,38 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from avalanche_ext.evaluation import heat_map
-from avalanche_ext.experiments.outputs import replacing_own
+from avalanche_ext.experiments.config_files import parse_value
+from avalanche_ext.experiments.outputs import remove_own, write_own
+from avalanche_ext.experiments.planning import marks, variant_name
 from avalanche_ext.experiments.tables import Group, title
 from avalanche_ext.text import printable
 
 MAX_GROUPS = 40
-MAX_LAYERS = 12
-LONGEST_NAME = 60
+MAX_LAYERS, MAX_LINES = 12, 16
+LONGEST_NAME = 90
 TITLE_WIDTH = 26
 MARKERS = "osD^vP*X"
 # Users' names are text, never maths. Type 42 fonts are what publishers ask for.
 STYLE: Any = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "font.size": 9, "axes.titlesize": 9}
 
 
-def draw_all(groups: Sequence[Group], folder: Path, formats: Sequence[str], prefix: str = "") -> None:
-    groups = [group for group in groups if group.finished]
-    if len(groups) > MAX_GROUPS:  # More could not be told apart, so the most accurate are drawn.
-        groups = sorted(groups, key=lambda group: -fmean(group.values("acc") or [0]))[:MAX_GROUPS]
+def draw_all(groups: Sequence[Group], folder: Path, formats: Sequence[str], prefix: str = "") -> list[Path]:
+    """Returns the files that it wrote."""
+    every = best = [group for group in groups if group.finished]
+    if len(every) > MAX_GROUPS:  # More could not be told apart, so the most accurate are drawn.
+        best = sorted(every, key=lambda group: -fmean(group.values("acc") or [0]))[:MAX_GROUPS]
+    written = []
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         for name, draw in FIGURES.items():
-            figure = draw(groups) if groups else None
+            figure = draw(every if draw is sensitivity else best) if every else None
             for kind in formats:
                 path = folder / f"{prefix}{name}.{kind}"
                 if figure is None:
-                    path.unlink(missing_ok=True)  # An earlier job's figure would pass for this one's.
-                    continue
-                with replacing_own(path) as draft:
-                    figure.savefig(draft, format=kind, dpi=130)
+                    remove_own(path)  # An earlier job's figure would pass for this one's.
+                else:
+                    written.append(write_own(path, partial(figure.savefig, format=kind, dpi=130)))
+    return written
 
 
 def _name(group: Group, groups: Sequence[Group]) -> str:
@@ -73,8 +79,21 @@ def _whole_ticks(*axes: Any) -> None:
 
 
 def _legend(figure: Figure, lines: Sequence[Any], groups: Sequence[Group]) -> None:
-    names = [_name(group, groups) for group in groups]
-    figure.legend(lines, names, loc="outside right upper", frameon=False, ncols=1 + len(names) // 21)
+    names = [_title(group, groups) for group in groups]
+    figure.legend(lines, names, loc="outside right upper", frameon=False, ncols=1 + "\n".join(names).count("\n") // 20)
+
+
+def _line_with_band(panel: Any, places: Sequence[float], seeds: Any, index: int) -> Any:
+    """`seeds` has the values of all seeds for each place."""
+    (line,) = panel.plot(places, list(map(np.mean, seeds)), markersize=4, **_look(index))
+    ends = (list(map(end, seeds)) for end in (np.min, np.max))
+    panel.fill_between(places, *ends, color=line.get_color(), alpha=0.15, linewidth=0)
+    panel.grid(alpha=0.3)
+    return line
+
+
+def _about_bands(groups: Sequence[Group]) -> str:
+    return "; bands span the seeds" if any(len(group.finished) > 1 for group in groups) else ""
 
 
 def accuracy_matrices(groups: Sequence[Group]) -> Figure:
@@ -93,15 +112,65 @@ def accuracy_over_tasks(groups: Sequence[Group]) -> Figure:
     panel, lines = figure.add_subplot(), []
     for index, group in enumerate(groups):
         means = np.array([[row[: task + 1].mean() for task, row in enumerate(one)] for one in _matrices(group)])
-        tasks = range(1, means.shape[1] + 1)
-        lines += panel.plot(tasks, means.mean(0), markersize=4, **_look(index))
-        panel.fill_between(tasks, means.min(0), means.max(0), color=lines[-1].get_color(), alpha=0.15, linewidth=0)
-    bands = "; bands span the seeds" if any(len(group.finished) > 1 for group in groups) else ""
-    panel.set(xlabel=f"Tasks trained{bands}", ylabel="Mean accuracy on those tasks (%)")
-    panel.grid(alpha=0.3)
+        lines.append(_line_with_band(panel, range(1, means.shape[1] + 1), means.T, index))
+    panel.set(xlabel=f"Tasks trained{_about_bands(groups)}", ylabel="Mean accuracy on those tasks (%)")
     _whole_ticks(panel.xaxis)
     _legend(figure, lines, groups)
     return figure
+
+
+def accuracy_by_task(groups: Sequence[Group]) -> Figure:
+    figure = Figure((11, 4.2), layout="constrained")
+    moments = {
+        "When learnt": lambda matrices: matrices.diagonal(0, 1, 2),
+        "At the end": lambda matrices: matrices[:, -1],
+    }
+    for panel, (moment, accuracies) in zip(figure.subplots(1, 2, sharey=True), moments.items(), strict=True):
+        lines = []
+        for index, by_seed in enumerate(accuracies(_matrices(group)) for group in groups):
+            lines.append(_line_with_band(panel, range(1, by_seed.shape[1] + 1), by_seed.T, index))
+        panel.set(title=moment, xlabel=f"Task{_about_bands(groups)}")
+        _whole_ticks(panel.xaxis)
+    figure.axes[0].set_ylabel("Accuracy (%)")
+    _legend(figure, lines, groups)
+    return figure
+
+
+def sensitivity(groups: Sequence[Group]) -> Figure | None:
+    """ACC against each setting that some strategy has several values of, with its other settings held."""
+    curves: dict[str, dict[tuple[str, str], dict[str, Group]]] = {}  # by setting, by line, by value
+    for group in groups:
+        for key, value in (named := marks(group.strategy)).items():
+            rest = variant_name(group.strategy.partition("@")[0], {k: v for k, v in named.items() if k != key})
+            curves.setdefault(key, {}).setdefault((rest, group.protocol.removesuffix("-modified")), {})[value] = group
+    swept = {key: drawn for key, lines in curves.items() if (drawn := {n: p for n, p in lines.items() if len(p) > 1})}
+    if not swept:
+        return None
+    figure = Figure((8.5, 3.6 * len(swept)), layout="constrained")
+    for panel, (key, lines) in zip(figure.subplots(len(swept), squeeze=False)[:, 0], swept.items(), strict=True):
+        places = _places_on_axis(panel, list(dict.fromkeys(value for points in lines.values() for value in points)))
+        handles, named_as = [], []
+        for index, ((rest, _), points) in enumerate(list(lines.items())[:MAX_LINES]):
+            values = sorted(points, key=places.__getitem__)
+            accuracies = [100 * np.array(points[value].values("acc") or [np.nan]) for value in values]
+            handles.append(_line_with_band(panel, [places[value] for value in values], accuracies, index))
+            named_as.append(replace(points[values[0]], strategy=rest, own_name=None))
+        panel.set(xlabel=printable(key) + _about_bands(groups), ylabel="ACC (%)")
+        names = [_title(group, named_as) for group in named_as]
+        panel.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, ncols=1 + len(names) // 9)
+    return figure
+
+
+def _places_on_axis(panel: Any, values: list[str]) -> dict[str, float]:
+    """Numbers go on a scale, which is logarithmic if they span a factor of ten. Other values stand side by side."""
+    places = {value: parse_value(value) for value in values}
+    if not all(type(place) in (int, float) for place in places.values()):
+        places = {value: at for at, value in enumerate(values)}
+    elif (lowest := min(filter(None, places.values()), default=0)) > 0 and max(places.values()) >= 10 * lowest:
+        panel.set_xscale("symlog", linthresh=lowest, linscale=0.5)  # It has a place for 0 too.
+    panel.set_xticks(list(places.values()), list(map(printable, places)))
+    panel.minorticks_off()
+    return places
 
 
 def accuracy_against_cost(groups: Sequence[Group]) -> Figure:
@@ -174,6 +243,5 @@ def _layers_title(layers: Sequence[str]) -> str:
 
 
 FIGURES: dict[str, Callable[[Sequence[Group]], Figure | None]] = {
-    draw.__name__: draw
-    for draw in (accuracy_matrices, accuracy_over_tasks, accuracy_against_cost, layer_room, similar_tasks)
-}
+    draw.__name__: draw for draw in (accuracy_matrices, accuracy_over_tasks, accuracy_by_task, accuracy_against_cost)
+} | {draw.__name__: draw for draw in (sensitivity, layer_room, similar_tasks)}

@@ -10,6 +10,7 @@ from avalanche.training import plugins
 from avalanche_ext.core.tree import stored_bytes
 from avalanche_ext.datasets.batches import read
 from avalanche_ext.experiments.router_alone import RouterAlone
+from avalanche_ext.experiments.task_statistics import TaskStatistics
 from avalanche_ext.hosts.loop import Loop
 from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.inspection.nests import to_device
@@ -48,7 +49,8 @@ def _routing(strategy: ContinualStrategy, task: int, dataset: Any) -> dict[str, 
 
 def stored_sizes(strategy: Any) -> tuple[int, int | None]:
     """Inference and training bytes of one of Avalanche's strategies. What another plugin keeps is unknown."""
-    model = stored_bytes(dict(strategy.model.state_dict()))
+    statistics = [plugin.earlier() for plugin in strategy.plugins if isinstance(plugin, TaskStatistics)]
+    model = stored_bytes([dict(strategy.model.state_dict()), statistics])
     if not isinstance(strategy, Loop):
         return model, None
     # Between tasks, LwF's teacher is the model itself.

@@ -15,6 +15,8 @@ from avalanche_ext.experiments.descriptions import Description, describe
 from avalanche_ext.experiments.settings import Job, Run, Shared, Training
 
 MAX_RUNS = 10_000
+# A row is measured against separate networks that agree with it in these.
+SAME_NETWORK = ("model", "width", "epochs", "lora_rank", "image_size")
 
 
 @cache
@@ -39,10 +41,9 @@ def split_values(text: str) -> list[str]:
 
 def plan_runs(job: Job, tuned: dict[str, dict[str, Any]] | None = None) -> list[Run]:
     variants = [_parse_variant(text) for text in dict.fromkeys(job.strategies)]
-    given = {**{key: value for key in ("model", "epochs") if (value := getattr(job, key))}, **job.set}
-    methods = {name: describe(name) for name, _ in variants}
+    given, methods = job.given, {name: describe(name) for name, _ in variants}
     for key in (*given, *job.sweep):
-        _require_taker(key, methods)
+        require_taker(key, methods)
     if not all(job.sweep.values()):
         raise InputError("A swept setting has no values. Give each at least one.")
     if math.prod(map(len, job.sweep.values())) * len(variants) * len(job.seeds) > MAX_RUNS:
@@ -50,37 +51,47 @@ def plan_runs(job: Job, tuned: dict[str, dict[str, Any]] | None = None) -> list[
     runs = []
     for name, own in variants:
         method = methods[name]
-        swept = {key: values for key, values in job.sweep.items() if _takes(method, key) and key not in own}
+        swept = {key: values for key, values in job.sweep.items() if takes(method, key) and key not in own}
         for point in itertools.product(*swept.values()):
             marked = {**dict(zip(swept, point, strict=True)), **own}
-            label = name + ("@" + ",".join(f"{k}={_as_typed(v)}" for k, v in marked.items()) if marked else "")
-            taken = {key: value for key, value in given.items() if _takes(method, key)}
-            label = row_name(label, taken, method.essential)
+            taken = {key: value for key, value in given.items() if takes(method, key)}
+            label = row_name(variant_name(name, marked), taken, method.departures)
             chosen = {**(tuned or {}).get(label, {}), **taken, **marked}
             for key in chosen:
-                _require_taker(key, {name: method})
+                require_taker(key, {name: method})
             for protocol in _protocols(job, method, list(methods.values())):
                 runs += [_run(job, protocol, label, method, chosen, seed) for seed in dict.fromkeys(job.seeds)]
     return list({run.model_dump_json(): run for run in runs}.values())
 
 
-def row_name(label: str, settings: Mapping[str, Any], essential: Sequence[str]) -> str:
-    """A name stands for the paper's whole method, so a row that switches an `essential` part off says so."""
-    strategy, _, pairs = label.partition("@")
-    named = split_values(pairs) if pairs else []
-    for key in essential:
-        if key in settings and _typed(key, settings[key], 0) == 0 and key not in parse_pairs(named):
-            named.append(f"{key}=0")
-    return f"{strategy}@{','.join(named)}" if named else label
+def plan_separate_networks(job: Job, rows: Sequence[Run], tuned: dict[str, dict[str, Any]]) -> list[Run]:
+    """The runs of ONE that these rows' FWT is measured against: one for each backbone, protocol and seed."""
+    wanted: dict[str, dict[str, None]] = {}
+    for run in rows:
+        label = variant_name("one", {key: value for key, value in marks(run.label).items() if key in SAME_NETWORK})
+        wanted.setdefault(run.protocol.removesuffix("-modified"), {})[label] = None
+    shared = {"set": {key: value for key, value in job.set.items() if key in Training.model_fields}, "sweep": {}}
+    jobs = (job.model_copy(update=shared | {"protocol": p, "strategies": list(ones)}) for p, ones in wanted.items())
+    return [run for each in jobs for run in plan_runs(each, tuned)]
 
 
-def trials(run: Run, count: int) -> Sequence[dict[str, Any]]:
-    """The strategy's whole search, of which `count` trials are wanted."""
-    if 0 < len(listed := run.method.search) < count:
-        raise InputError(
-            f"--tune takes at most {len(listed)} trials for {run.label}. For more, use --sweep with --split validation."
-        )
-    return listed
+def marks(label: str) -> dict[str, str]:
+    """The settings that a row's name shows."""
+    return dict(pair.partition("=")[::2] for pair in split_values(label.partition("@")[2]) if pair)
+
+
+def row_name(label: str, settings: Mapping[str, Any], departures: Mapping[str, Sequence[Any]]) -> str:
+    """A name stands for the paper's whole method, so a row that departs from it says so."""
+    named = marks(label)
+    for key, values in departures.items():
+        value = parse_value(value) if isinstance(value := settings.get(key), str) else value
+        if key in settings and value in values:
+            named.setdefault(key, _as_typed(values[values.index(value)]))
+    return label if named == marks(label) else variant_name(label.partition("@")[0], named)
+
+
+def variant_name(strategy: str, settings: Mapping[str, Any]) -> str:
+    return strategy + "@" * bool(settings) + ",".join(f"{key}={_as_typed(value)}" for key, value in settings.items())
 
 
 def is_tuned(record: dict[str, Any]) -> bool:
@@ -158,12 +169,12 @@ def _parse_variant(text: str) -> tuple[str, dict[str, Any]]:
     return strategy, {key: parse_value(v) for key, v in parse_pairs(split_values(pairs) if pairs else []).items()}
 
 
-def _takes(method: Description, key: str) -> bool:
+def takes(method: Description, key: str) -> bool:
     return key in Training.model_fields or key in method.options or method.takes_any
 
 
-def _require_taker(key: str, methods: Mapping[str, Description]) -> None:
-    if not any(_takes(method, key) for method in methods.values()):
+def require_taker(key: str, methods: Mapping[str, Description]) -> None:
+    if not any(takes(method, key) for method in methods.values()):
         known = {*Training.model_fields, *(option for method in methods.values() for option in method.options)}
         raise unknown(f"setting for {', '.join(methods)}:", key, known)
 

@@ -17,7 +17,7 @@ class Prototypes(Loop, training.Naive):
     SimpleCIL (Zhou et al., 2023).
     """
 
-    title, search = "Class means", ()
+    title, search = "Class means", None
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"train_epochs": 1})

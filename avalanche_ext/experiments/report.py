@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from avalanche_ext.errors import InputError, unknown
-from avalanche_ext.experiments import figures, tables
+from avalanche_ext.experiments import figures, tables, tracking
+from avalanche_ext.experiments.latex import latex
 from avalanche_ext.experiments.outputs import write_own_text
 from avalanche_ext.experiments.results import is_plain_one, read_results, with_fwt_vs_one
+from avalanche_ext.text import printable
 
 
 def report(
@@ -17,11 +19,14 @@ def report(
     reference: str | None,
     columns: Sequence[str] | None = None,
     rows: Sequence[str] | None = None,
+    project: str | None = None,
 ) -> None:
     """Each of `rows` is a strategy as `compare` was given it, and may go on with `:` and the row's name."""
     for column in columns or ():
         if column not in (known := [*tables.COLUMNS, *tables.OTHER_COLUMNS]):
             raise unknown("column", column, known)
+    if project is not None:
+        tracking.require_login(project, out)
     records = tables.with_row_names(with_fwt_vs_one([run for source in sources for run in read_results(source)]))
     chosen = dict(_strategy_and_name(row, {record["strategy"] for record in records}) for row in rows or ())
     if chosen:
@@ -34,19 +39,23 @@ def report(
     reference = reference or next(ones, names[0])
     if reference not in names:
         raise unknown("reference", reference, set(names))
-    table = tables.rows(groups, reference, columns)
-    for_paper = tables.rows(groups, reference, columns or tables.paper_columns(groups), for_paper=True)
+    table, notes = tables.rows(groups, reference, columns), tables.notes(groups)
     try:
-        write_own_text(out / "table.md", tables.markdown(table))
-        write_own_text(out / "table.tex", tables.latex(for_paper))
+        write_own_text(
+            out / "table.md", tables.markdown(table) + "".join(f"\n{tables.as_markdown(n)}\n" for n in notes)
+        )
+        write_own_text(out / "table.tex", latex(groups, reference, columns))
         write_own_text(out / "table.csv", tables.as_csv(groups, reference))
-        benchmarks = list(dict.fromkeys(group.benchmark for group in groups))
+        benchmarks, pictures = list(dict.fromkeys(group.benchmark for group in groups)), []
         for number, benchmark in enumerate(benchmarks, 1):
             prefix = f"{number}-{re.sub(r'[^A-Za-z0-9+-]', '_', benchmark)[:60]}-" if len(benchmarks) > 1 else ""
-            figures.draw_all([group for group in groups if group.benchmark == benchmark], out, ["pdf", "png"], prefix)
+            own = [group for group in groups if group.benchmark == benchmark]
+            pictures += figures.draw_all(own, out, ["pdf", "png"], prefix)
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
-    print(tables.as_text(table) + f"\n\nTables and figures are in {out}.")
+    print(tables.as_text(table), "", *map(printable, notes), f"Tables and figures are in {out}.", sep="\n")
+    if project is not None:
+        tracking.log_comparison(project, out, groups, pictures)
     if unequal := tables.unequal_conditions(groups):
         print(f"Warning: the rows differ in {', '.join(unequal)}, so they may not be comparable.", file=sys.stderr)
 

@@ -4,13 +4,15 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import scores
+from avalanche_ext.evaluation.transfer import Transfer
 from avalanche_ext.experiments.config_files import decode
+from avalanche_ext.experiments.planning import SAME_NETWORK, marks
 from avalanche_ext.experiments.settings import VERSION, Run
 from avalanche_ext.files import write_text
 
@@ -27,7 +29,7 @@ Record = dict[str, Any]
 def _blank(run: Run) -> Record:
     named = {"strategy": run.label, "benchmark": run.benchmark, "seed": run.seed, "settings": run.settings()}
     named |= {"arguments": run.arguments, "version": VERSION, "key": run.key}
-    named |= {"title": run.method.title, "family": run.method.family}
+    named |= {"title": run.method.title, "family": run.method.family, "additions": run.method.additions}
     return {**named, "status": "finished", "accuracy_matrix": None, **dict.fromkeys(FIGURES)}
 
 
@@ -45,15 +47,24 @@ def write_unfinished(path: Path, record: Record) -> None:
 
 
 def new_record(run: Run, initial: scores.Row, matrix: Sequence[scores.Row], seconds: float, measures: Record) -> Record:
-    figures = {"acc": scores.acc(matrix), "bwt": scores.bwt(matrix), "fwt": scores.fwt(matrix, initial)}
+    figures = {"acc": scores.acc(matrix), "bwt": scores.bwt(matrix)}
     measured = {"accuracy_matrix": matrix, "initial_accuracy": initial, "train_seconds": round(seconds, 3)}
     return _with_matrix_figures({**_blank(run), **figures, **measured, **measures})
 
 
 def _with_matrix_figures(record: Record) -> Record:
-    """Older files lack these two, which follow from the matrix alone."""
-    matrix = record["accuracy_matrix"] if is_finished(record) else []
+    """Older files lack these, or have the zero-shot FWT under any heads. They follow from the accuracies."""
+    if not is_finished(record):
+        return record | {"average_incremental_acc": None, "forgetting": None}
+    matrix, settings = record["accuracy_matrix"], record["settings"]
+    had_own_heads = settings.get("heads") == "per-task" and "scenario" not in settings
+    transfer = record.get("fwt_definition") or (Transfer.VS_ONE if had_own_heads else Transfer.ZERO_SHOT).value
+    initial, separate = record.get("initial_accuracy"), record.get("separate_accuracies")
+    fwt = scores.forward_transfer(matrix, initial, separate, transfer == Transfer.VS_ONE, is_separate(record))
+    stored = record["fwt_vs_one" if transfer == Transfer.VS_ONE else "fwt"]
     return record | {
+        "fwt": stored if fwt is None and not is_separate(record) else fwt,
+        "fwt_definition": transfer,
         "average_incremental_acc": scores.average_incremental_acc(matrix),
         "forgetting": scores.forgetting(matrix),
     }
@@ -63,40 +74,56 @@ def is_finished(record: Record) -> bool:
     return record.get("status", "finished") == "finished"
 
 
+def is_separate(record: Record) -> bool:
+    """Whether the run trained each task from the start, in a network of its own."""
+    settings = record["settings"]
+    arguments = record.get("arguments", settings.get("options", {}))
+    return (record.get("family") or settings.get("strategy")) == "one" and not arguments.get("warm_start")
+
+
 def is_plain_one(label: str, strategy: str | None) -> bool:
-    """Whether a row is ONE, under any of its names, and no variant of it."""
-    return (strategy or label) == "one" and "@" not in label
+    """Whether a row is ONE, under any of its names, and no variant of it but for its network."""
+    return (strategy or label) == "one" and marks(label).keys() <= set(SAME_NETWORK)
 
 
-def separate_accuracies(records: Sequence[Record]) -> Callable[[dict[str, Any]], list[float] | None]:
-    """From a run's settings to each task's accuracy under plain ONE, on the same data, seed and protocol."""
+def pairing(settings: dict[str, Any]) -> str:
+    """A run is measured against the separate networks with the same data, backbone, seed and protocol."""
+    protocol = str(settings.get("protocol")).removesuffix("-modified")
+    return json.dumps([protocol, *map(settings.get, (*SAME_DATA, *SAME_NETWORK, "seed"))], sort_keys=True)
 
-    def pairing(settings: dict[str, Any]) -> str:
-        return json.dumps([settings.get(key) for key in (*SAME_DATA, "seed", "protocol")], sort_keys=True)
 
+def with_fwt_vs_one(records: Sequence[Record], others: Sequence[Record] = ()) -> list[Record]:
+    """Gives each run that lacks them the accuracies of separate networks, from among `records` and `others`."""
     diagonals = {
-        pairing(record["settings"]): [row[task] for task, row in enumerate(record["accuracy_matrix"])]
-        for record in reversed(records)
+        pairing(record["settings"]): scores.diagonal(record["accuracy_matrix"])
+        for record in reversed([*records, *others])
         if is_plain_one(record["strategy"], record["settings"].get("strategy")) and is_finished(record)
     }
-    return lambda settings: diagonals.get(pairing(settings))
-
-
-def with_fwt_vs_one(records: Sequence[Record]) -> list[Record]:
-    separate_of = separate_accuracies(records)
 
     def completed(record: Record) -> Record:
-        separate = separate_of(record["settings"]) if is_finished(record) else None
-        return {**record, "fwt_vs_one": scores.fwt_vs_one(record["accuracy_matrix"], separate)} if separate else record
+        separate = record.get("separate_accuracies") or diagonals.get(pairing(record["settings"]))
+        if not separate or not is_finished(record):
+            return record
+        gain = scores.fwt_vs_one(record["accuracy_matrix"], separate)
+        return _with_matrix_figures(record | {"separate_accuracies": separate, "fwt_vs_one": gain})
 
-    return [completed(record) for record in records]
+    return list(map(completed, records))
+
+
+def set_aside(path: Path) -> Path:
+    """Moves a file or folder to the first free name such as `results.1.json`."""
+    return path.rename(_free_name(path))
+
+
+def _free_name(path: Path) -> Path:
+    return next(p for n in itertools.count(1) if not (p := path.with_suffix(f".{n}{path.suffix}")).exists())
 
 
 def write_results(path: Path, records: Sequence[Record], command: str, **more: Any) -> Path | None:
     """Returns where the old file went, if it held finished runs that the new one lacks."""
     kept = None
     if path.exists() and not _is_covered(path, records):
-        kept = next(p for n in itertools.count(1) if not (p := path.with_suffix(f".{n}.json")).exists())
+        kept = _free_name(path)
         kept.write_bytes(path.read_bytes())
     head = json.dumps({"format": FORMAT, "command": command, **more}).removesuffix("}")
     write_text(path, head + ', "runs": [\n' + ",\n".join(map(json.dumps, records)) + "\n]}\n")
@@ -149,6 +176,10 @@ def _check(record: Record) -> None:
     matrix = record["accuracy_matrix"] if is_finished(record) else []
     if any(len(row) != len(matrix) for row in matrix) or (is_finished(record) and not matrix):
         raise ValueError("an accuracy matrix is not square")
-    for value in (*(record[key] for key in FIGURES), *itertools.chain(*matrix)):
+    rows = [row for key in ("initial_accuracy", "separate_accuracies") if matrix and (row := record.get(key))]
+    if any(len(row) != len(matrix) for row in rows):
+        raise ValueError("a row of accuracies does not fit the matrix")
+    figures = [*(record[key] for key in FIGURES), *map(record.get, ("cap", "peak_memory"))]
+    for value in itertools.chain(figures, *matrix, *rows):
         if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
             raise TypeError(f"{value!r} is not a number")

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,10 @@ class Stream:
     @property
     def scored_name(self) -> str:
         return self.scored[0].origin_stream.name
+
+    @cached_property
+    def task_labels(self) -> set[int]:
+        return {label for experience in self.train for label in task_labels(experience)}
 
 
 def build_benchmark(run: Run, seed: int) -> Any:

@@ -18,13 +18,22 @@ from tqdm import tqdm
 from avalanche_ext.core.seeding import seed_globals
 from avalanche_ext.errors import DivergedError, InputError, NoRoomWarning, is_machine_failure
 from avalanche_ext.evaluation import ContinualMetrics
+from avalanche_ext.evaluation.transfer import Transfer
 from avalanche_ext.experiments import tracking
 from avalanche_ext.experiments.building import build_strategy, with_automatic_choices
 from avalanche_ext.experiments.epoch_checkpoints import EpochCheckpoints
 from avalanche_ext.experiments.measures import measures
+from avalanche_ext.experiments.peak_memory import PeakMemory
 from avalanche_ext.experiments.pickles import load_pickle, save_pickle
 from avalanche_ext.experiments.provenance import commit, hardware
-from avalanche_ext.experiments.results import Record, failed_record, new_record, unfinished_record, write_unfinished
+from avalanche_ext.experiments.results import (
+    Record,
+    failed_record,
+    is_separate,
+    new_record,
+    unfinished_record,
+    write_unfinished,
+)
 from avalanche_ext.experiments.run_data import Stream, all_at_once, build_stream
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.files import write_text
@@ -89,9 +98,10 @@ class _Runner:
         self.unfinished = unfinished
         self.run, self.checkpoints, self.progress = with_automatic_choices(run, self.stream), checkpoints, progress
         self.metrics = ContinualMetrics(self.stream.scored_name, separate)
+        self.metrics.explains_missing_fwt = False  # The job does, under its table.
         experiences = [*self.stream.train, *self.stream.scored]
         self.rebuilt = [self.metrics, *experiences, *(each.origin_stream for each in experiences)]  # in no pickle
-        self.seconds = 0.0
+        self.seconds, self.memory = 0.0, PeakMemory(run.device)
         self.machines, self.commits = [hardware(run.device)], [commit()]
 
     def finish(self, stored: Record | None, project: str | None, folder: Path) -> Record:
@@ -102,8 +112,13 @@ class _Runner:
         with self.logger or nullcontext(), warnings.catch_warnings():
             warnings.simplefilter("ignore", NoRoomWarning)  # The record's `fullness` says it.
             if stored is None:
-                stored = self._train(name)
+                with self.memory:
+                    stored = self._train(name)
             else:
+                self.metrics.transfer, self.metrics.is_separate = (
+                    Transfer(stored["fwt_definition"]),
+                    is_separate(stored),
+                )
                 self._recall([stored["initial_accuracy"], *stored["accuracy_matrix"]])
             if self.logger is not None:
                 self.logger.summarise({key: stored[key] for key in tracking.SUMMARY if stored.get(key) is not None})
@@ -112,6 +127,7 @@ class _Runner:
     def _train(self, name: str) -> Record:
         run, stream = self.run, self.stream
         strategy = build_strategy(run, stream, self.metrics)
+        self.metrics.describe(strategy, stream.task_labels)
         try:
             strategy, done = self._resume(strategy)
         except Exception as error:
@@ -149,7 +165,9 @@ class _Runner:
                         warnings.warn(f"{name} runs without checkpoints, since one failed: {error}", stacklevel=2)
             epochs.path.unlink(missing_ok=True)
         initial, *matrix = self._rows()
-        return new_record(run, initial, matrix, self.seconds, measures(strategy, stream.scored) | self._provenance())
+        found = {"peak_memory": self.memory.nbytes, "fwt_definition": self.metrics.transfer.value}
+        found |= measures(strategy, stream.scored) | self._provenance()
+        return new_record(run, initial, matrix, self.seconds, found)
 
     def _provenance(self) -> Record:
         return {"hardware": "; ".join(self.machines), "commit": "; ".join(filter(None, self.commits)) or None}
@@ -157,6 +175,7 @@ class _Runner:
     def _add_provenance(self, earlier: dict[str, Any]) -> None:
         self.machines = list(dict.fromkeys([*earlier.get("machines", []), *self.machines]))
         self.commits = list(dict.fromkeys([*earlier.get("commits", []), *self.commits]))
+        self.memory.include(earlier.get("peak_memory", 0))
 
     def _resume_task(self, strategy: Any, experience: Any, name: str) -> tuple[Any, EpochCheckpoints]:
         """The strategy as it was last saved within this task, if it was, and what saves it from here on."""
@@ -210,7 +229,7 @@ class _Runner:
         else:
             save_pickle(strategy, state, self.rebuilt)
         progress = {"rows": self._rows(), "seconds": self.seconds, "machines": self.machines, "commits": self.commits}
-        write_text(self.checkpoints / "progress.json", json.dumps(progress))
+        write_text(self.checkpoints / "progress.json", json.dumps(progress | {"peak_memory": self.memory.nbytes}))
         for earlier in self.checkpoints.glob(f"{done - 1}.state*"):
             earlier.unlink()
 

@@ -71,7 +71,7 @@ class Training(Settings):
     plateau_factor: Annotated[Amount, Field(gt=1)] = 2
     min_lr: Amount = 1e-5
     held_out: Annotated[Amount, Field(gt=0, le=0.5)] = 0.05
-    statistics: Literal["running", "batch"] = "running"
+    statistics: Literal["running", "batch", "shared"] = "running"
     crop_padding: Annotated[CountOrZero, Field(le=MAX_IMAGE_SIZE)] = 0
     flip: bool = False
     lora_rank: Annotated[CountOrZero, Field(le=MAX_LORA_RANK)] = 8
@@ -108,7 +108,7 @@ class Shared(Settings):
     test_shots: Count | None = Field(None, description="score on this many samples a class")
     evaluate: Literal["all", "learnt"] = Field(
         "all",
-        description="after each task, score all tasks, or only those learnt, which halves the time but has no FWT",
+        description="after each task, score all tasks, or only those learnt, which saves time but has no FWT",
     )
     scenario: Literal["task", "class", "domain"] = Field(
         "task",
@@ -151,6 +151,7 @@ class Job(Shared):
     set: dict[str, Any] = Field({}, description="other settings or strategy arguments, such as lr=0.01 density=0.3")
     sweep: dict[str, list[Any]] = Field({}, description="run every combination, such as density=0.1,0.3,0.5")
     tune: Count | None = Field(None, description="first try this many settings per strategy on validation data")
+    search: dict[str, Any] = Field({}, description="ranges for --tune, such as lr=1e-4..1e-2 energy=0.9,0.95,0.99")
     tune_tasks: Count | None = Field(None, description="tune on only the first few tasks")
     tune_seeds: Count | None = Field(None, description="tune on this many of the seeds; 3 for the MLP, otherwise 1")
     jobs: Count | None = Field(None, description="how many runs at once; by default as many as the CPU has room for")
@@ -164,6 +165,11 @@ class Job(Shared):
         if name not in catalog.PROTOCOLS:
             raise unknown("protocol", name, catalog.PROTOCOLS)
         return name
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that the user has fixed for every strategy that takes them."""
+        return {**{key: value for key in ("model", "epochs") if (value := getattr(self, key))}, **self.set}
 
     @property
     def folder(self) -> Path:

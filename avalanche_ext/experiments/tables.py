@@ -8,15 +8,16 @@ import math
 import re
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
+from typing import Any
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import catalog
 from avalanche_ext.experiments.descriptions import describe
-from avalanche_ext.experiments.planning import is_tuned, row_name
-from avalanche_ext.experiments.results import FIGURES, SAME_DATA, Record, is_finished
+from avalanche_ext.experiments.planning import is_tuned, marks, row_name, variant_name
+from avalanche_ext.experiments.results import FIGURES, SAME_DATA, Record, is_finished, is_separate
 from avalanche_ext.text import aligned, printable
 
 # Heading, the factor from the stored figure, and decimals.
@@ -30,13 +31,15 @@ COLUMNS = {
     "train_seconds": ("Seconds", 1, 1),
     "inference_bytes": ("Inference kB", 1e-3, 0),
     "training_bytes": ("Training kB", 1e-3, 0),
+    "cap": ("CAP %", 100, 1),
+    "peak_memory": ("Peak MB", 1e-6, 0),
     "task_found": ("Task found %", 100, 2),
     "acc_with_labels": ("ACC % with labels", 100, 2),
     "router_acc": ("ACC % of router alone", 100, 2),
 }
 OTHER_COLUMNS = ("seeds", "optimizer", "difference")
 METRICS_NOTE = "The columns are defined in docs/reference.md, under Metrics."
-FWT_NOTE = "With a head per task, FWT is near 0 for every method: an unlearnt task's head is untrained."
+ON_REQUEST = ("cap", "peak_memory")  # A terminal has no room for them.
 UNDEFINED = "n/a"
 
 
@@ -65,8 +68,8 @@ def with_row_names(records: Sequence[Record]) -> list[Record]:
 
     def name(run: Record) -> str:
         ours = run["strategy"].partition("@")[0]
-        essential = describe(ours).essential if ours in catalog.STRATEGIES else ()
-        return row_name(run["strategy"], run["settings"].get("options", {}), essential)
+        departures = describe(ours).departures if ours in catalog.STRATEGIES else {}
+        return row_name(run["strategy"], run["settings"].get("options", {}), departures)
 
     return [run | {"strategy": name(run)} for run in records]
 
@@ -130,10 +133,12 @@ def rows(
     groups: Sequence[Group], reference: str | None = None, keys: Sequence[str] | None = None, for_paper: bool = False
 ) -> list[list[str]]:
     """The heading and one row per group. Benchmark and protocol get a column where they differ."""
-    keys = ["seeds", *_figures(groups), "optimizer", "difference"] if keys is None else keys
+    keys = ["seeds", *_usual_figures(groups), "optimizer", "difference"] if keys is None else keys
     keys = [key for key in keys if key != "difference" or reference is not None]
     varying = [name for name in ("benchmark", "protocol") if len({getattr(group, name) for group in groups}) > 1]
     headings = {key: heading for key, (heading, *_) in COLUMNS.items()}
+    definitions = fwt_definitions(groups)
+    headings["fwt"] += f" ({definitions[0]})" if len(definitions) == 1 else ""
     names = [title(group, groups) if for_paper else group.own_name or group.strategy for group in groups]
     references = (name for name, group in zip(names, groups, strict=True) if group.strategy == reference)
     gain = f"Gain over {next(references, reference)}"
@@ -143,21 +148,22 @@ def rows(
     for name, group, difference in zip(names, groups, differences(groups, reference), strict=True):
         failed = len(group.runs) - len(group.finished)
         cells = {key: mean_and_deviation(group.values(key), *COLUMNS[key][1:]) for key in keys if key in COLUMNS}
+        if "fwt" in cells and len(definitions) > 1:
+            cells["fwt"] += "".join(f" ({each})" for each in fwt_definitions([group]))
         cells["seeds"] = f"{len(group.finished)}" + (f" ({failed} failed)" if failed else "")
         cells |= {"optimizer": _setup(group), "difference": _with_interval(*difference) if difference else UNDEFINED}
         table.append([name, *(getattr(group, part) for part in varying), *(cells[key] for key in keys)])
     return table
 
 
+def fwt_definitions(groups: Sequence[Group]) -> list[str]:
+    runs = (run for group in groups for run in group.finished.values() if run.get("fwt") is not None)
+    return sorted({run["fwt_definition"] for run in runs})
+
+
 def _with_interval(mean: float, half: float | None) -> str:
     interval = "" if half is None else f" ({100 * (mean - half):+.2f} to {100 * (mean + half):+.2f})"
     return f"{100 * mean:+z.2f}{interval}"
-
-
-def paper_columns(groups: Sequence[Group]) -> list[str]:
-    """As many as fit one column of a two-column paper: the field's usual figures, with or without task labels."""
-    has_labels = all("scenario" not in run["settings"] for group in groups for run in group.runs.values())
-    return ["acc", "bwt", "inference_bytes"] if has_labels else ["acc", "average_incremental_acc", "forgetting"]
 
 
 def title(group: Group, groups: Sequence[Group], with_protocol: bool = False) -> str:
@@ -169,11 +175,29 @@ def title(group: Group, groups: Sequence[Group], with_protocol: bool = False) ->
     namesakes = {other.strategy.partition("@")[0] for other in groups if _title(other) == _title(group)}
     name = group.own_name or (_title(group) if len(namesakes) == 1 or strategy in catalog.STRATEGIES else strategy)
     notes = variant.split(",") if variant and not group.own_name else []
+    notes += [f"with {' and '.join(added)}"] if not group.own_name and (added := additions(group)) else []
     if with_protocol and len({other.protocol for other in groups}) > 1 and group.protocol:
         notes.append(group.protocol)
     if _borrows_router(next(iter(group.runs.values()))) and "router" not in name.lower():
         notes.append("with STILPlus's router")
     return f"{name} ({', '.join(notes)})" if notes else name
+
+
+def additions(group: Group) -> dict[str, dict[str, Any]]:
+    """What a row's method has beyond its paper, and the arguments that would take each out."""
+    run = next(iter(group.runs.values()))
+    family = run.get("family") or run["settings"].get("strategy", group.strategy.partition("@")[0])
+    # Older files list neither these nor the default arguments, and may come from before centred energy.
+    declared, defaults = (
+        (describe(family).additions, describe(family).defaults) if family in catalog.STRATEGIES else ({}, {})
+    )
+    used = defaults | {"centred": False} | run["settings"].get("options", {}) | run.get("arguments", {})
+    named = marks(group.strategy)
+    return {
+        name: without
+        for name, without in run.get("additions", declared).items()
+        if any(used.get(key) != value and key not in named for key, value in without.items())
+    }
 
 
 def _title(group: Group) -> str:
@@ -189,7 +213,7 @@ def unequal_conditions(groups: Sequence[Group]) -> list[str]:
     """The settings of the data and the backbone in which rows of one stream differ, without their names saying so."""
     values: dict[tuple[str, str, str], set[str]] = {}
     for group in groups:
-        named = {pair.partition("=")[0] for pair in group.strategy.partition("@")[2].split(",")}
+        named = set(marks(group.strategy))
         for run, key in itertools.product(group.finished.values(), {*SAME_DATA, "model", "image_size"} - named):
             value = json.dumps(run["settings"].get(key), sort_keys=True)
             values.setdefault((group.benchmark, group.protocol, key), set()).add(value)
@@ -207,19 +231,20 @@ def _figures(groups: Sequence[Group]) -> list[str]:
     return [key for key in COLUMNS if key in FIGURES or any(group.values(key) for group in groups)]
 
 
+def _usual_figures(groups: Sequence[Group]) -> list[str]:
+    repeats_fwt = all(group.values("fwt") == group.values("fwt_vs_one") for group in groups)
+    return [key for key in _figures(groups) if key not in (*ON_REQUEST, *["fwt_vs_one"] * repeats_fwt)]
+
+
 def _setup(group: Group) -> str:
     """What makes a comparison unequal, if anything does."""
     run = next(iter(group.runs.values()))
     settings = run["settings"]
     if "optimizer" not in settings or settings.get("strategy") == "prototypes":
         return UNDEFINED
-    marks = ["one head"] * (settings.get("heads") == "one") + ["our router"] * _borrows_router(run)
-    marks += ["untuned"] * (not is_tuned(run))
-    return ", ".join([f"{settings['optimizer']} {settings.get('lr')}", *marks])
-
-
-def _escaped(table: Sequence[Sequence[str]], escape: Callable[[str], str]) -> list[list[str]]:
-    return [[escape(printable(cell)) for cell in row] for row in table]
+    remarks = ["one head"] * (settings.get("heads") == "one") + ["our router"] * _borrows_router(run)
+    remarks += ["untuned"] * (not is_tuned(run))
+    return ", ".join([f"{settings['optimizer']} {settings.get('lr')}", *remarks])
 
 
 def as_text(table: Sequence[Sequence[str]]) -> str:
@@ -240,46 +265,52 @@ def as_text(table: Sequence[Sequence[str]]) -> str:
 
 def for_terminal(records: Sequence[Record]) -> str:
     failures = [f"{r['strategy']}, seed {r['seed']} failed: {r['error']}" for r in records if not is_finished(r)]
-    notes = [METRICS_NOTE] + [FWT_NOTE] * any(record["settings"].get("heads") == "per-task" for record in records)
+    groups = group_runs(records)
+    lines = [METRICS_NOTE, *notes(groups)]
     full = dict.fromkeys(
         r["strategy"]
         for r in records
         if any(share > 0.999 for share in r.get("fullness", {}).values())
         and not r.get("arguments", {}).get("top_k")  # STIL's tasks still learn in the open directions.
     )
-    notes += [f"A layer has no room left under {', '.join(full)}: see layer_room.png."] if full else []
-    return "\n".join([as_text(rows(group_runs(records))), "", *notes, *map(printable, failures)])
+    lines += [f"A layer has no room left under {', '.join(full)}: see layer_room.png."] if full else []
+    return "\n".join([as_text(rows(groups)), "", *map(printable, [*lines, *failures])])
+
+
+def notes(groups: Sequence[Group]) -> list[str]:
+    """What a reader must know to trust the table."""
+    firsts = [(group, next(iter(group.finished.values()))) for group in groups if group.finished]
+    lines = []
+    for group, _ in firsts:
+        if added := additions(group):
+            name = group.strategy.partition("@")[0]
+            published = variant_name(name, {key: value for each in added.values() for key, value in each.items()})
+            lines.append(f"{name} adds {' and '.join(added)} to its paper. Without, it is {published}.")
+    for group, run in firsts:
+        used = run["settings"] | run.get("arguments", {})
+        if edges := ", ".join(f"{key}={used.get(key)}" for key in run.get("at_edge", ())):
+            lines.append(f"{group.strategy} on {group.benchmark} won at the edge of a range: {edges}. See --search.")
+    if len(counts := {run["trials"] for _, run in firsts if "trials" in run}) > 1:
+        fewer = [f"{g.strategy} ({run['trials']})" for g, run in firsts if run.get("trials", max(counts)) < max(counts)]
+        lines.append(f"These rows had fewer than {max(counts)} trials: {', '.join(fewer)}.")
+    if lacking := [group.strategy for group, run in firsts if run.get("fwt") is None and _could_have_fwt(run)]:
+        fix = "run compare without --evaluate learnt, which also trains the separate networks that FWT may need"
+        lines.append(f"FWT is missing for {', '.join(dict.fromkeys(lacking))}. For it, {fix}.")
+    return list(dict.fromkeys(lines))
+
+
+def _could_have_fwt(run: Record) -> bool:
+    matrix = run["accuracy_matrix"]
+    return len(matrix) > 1 and matrix[0][0] is not None and not is_separate(run)
+
+
+def as_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", printable(text))
 
 
 def markdown(table: Sequence[Sequence[str]]) -> str:
-    head, *body = _escaped(table, lambda cell: re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", cell))
+    head, *body = (list(map(as_markdown, row)) for row in table)
     return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *body])
-
-
-LONGEST_UNBROKEN_NAME = 14
-LATEX_NOTE = r"% Needs \usepackage{booktabs}"
-_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # after a line break, [ and * would be read as its arguments
-    "*": "{*}",
-    "±": r"$\pm$",
-}
-
-
-def latex(table: Sequence[Sequence[str]]) -> str:
-    def escape(cell: str) -> str:
-        return re.sub(r"(?<![^ (])-(?=\d)", "$-$", cell.translate(str.maketrans(_LATEX)))
-
-    head, *body = (" & ".join(row) + r" \\" for row in _escaped(table, escape))
-    names = r"p{6em}" if max(len(row[0]) for row in table) > LONGEST_UNBROKEN_NAME else "l"
-    begin = rf"\begin{{tabular}}{{@{{}}{names}{'r' * (len(table[0]) - 1)}@{{}}}}"
-    lines = [LATEX_NOTE, r"{\footnotesize\setlength{\tabcolsep}{4pt}%", begin, r"\toprule", head, r"\midrule", *body]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", ""])
 
 
 def as_csv(groups: Sequence[Group], reference: str) -> str:
@@ -288,7 +319,7 @@ def as_csv(groups: Sequence[Group], reference: str) -> str:
     writer = csv.writer(text, lineterminator="\n")
     keys = _figures(groups)
     figures = [f"{key}_{part}" for key in keys for part in ("mean", "std")]
-    last = ["acc_difference", "half_interval", "optimizer"]
+    last = ["acc_difference", "half_interval", "optimizer", "fwt_definition"]
     writer.writerow(["strategy", "benchmark", "protocol", "seeds", "failed", *figures, *last])
     for group, difference in zip(groups, differences(groups, reference), strict=True):
         texts = (group.strategy, group.benchmark, group.protocol, _setup(group))
@@ -296,5 +327,5 @@ def as_csv(groups: Sequence[Group], reference: str) -> str:
         row: list[object] = [*names, len(group.finished), len(group.runs) - len(group.finished)]
         for values in map(group.values, keys):
             row += [fmean(values) if values else None, stdev(values) if len(values) > 1 else None]
-        writer.writerow([*row, *(difference or (None, None)), setup])
+        writer.writerow([*row, *(difference or (None, None)), setup, *(fwt_definitions([group]) or [None])])
     return text.getvalue()

@@ -1,8 +1,9 @@
-"""What a run of the comparison sends to wandb."""
+"""What the comparison sends to wandb."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,21 @@ from avalanche.training.plugins import EvaluationPlugin
 
 from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import WandbLogger
+from avalanche_ext.experiments import tables
+from avalanche_ext.experiments.latex import latex
 from avalanche_ext.experiments.settings import Run
+from avalanche_ext.experiments.tables import Group
 from avalanche_ext.files import write_text
 
-SUMMARY = ("train_seconds", "inference_bytes", "training_bytes", "task_found", "acc_with_labels", "router_acc")
+SUMMARY: tuple[str, ...] = (
+    "train_seconds",
+    "inference_bytes",
+    "training_bytes",
+    "task_found",
+    "acc_with_labels",
+    "router_acc",
+)
+SUMMARY += ("cap", "peak_memory")
 LOSS_EVERY = 50
 MAX_CONFUSION_CLASSES = 30
 
@@ -53,6 +65,20 @@ def open_logger(run: Run, project: str, folder: Path, checkpoints: Path) -> tupl
     logger = WandbLogger(project, f"{run.label} seed {run.seed}", config, folder, group=run.label, **resume)
     write_text(path, f"{project}/{logger.id}")
     return logger, bool(resume)
+
+
+def log_comparison(project: str, folder: Path, groups: Sequence[Group], pictures: Sequence[Path]) -> None:
+    """One more wandb run holds what compares the others. The same rows go to the same run again."""
+    _set_variables(folder)
+    runs = [[run.get("key"), run["accuracy_matrix"]] for group in groups for run in group.runs.values()]
+    name, id = f"comparison on {', '.join(dict.fromkeys(g.benchmark for g in groups))}", sha256(repr(runs).encode())
+    keys = [key for key in tables.COLUMNS if any(group.values(key) for group in groups)]
+    head, *rows = tables.rows(groups, keys=["seeds", *keys, "optimizer"])
+    shown: dict[str, Any] = {path.stem: wandb.Image(str(path)) for path in pictures if path.suffix == ".png"}
+    with WandbLogger(
+        project, name, dir=folder, job_type="comparison", id=id.hexdigest()[:16], resume="allow"
+    ) as logger:
+        logger.log(shown | {"table": wandb.Table([*head], rows), "latex": latex(groups, None, None)})
 
 
 class TrainingLoss(SupervisedPlugin):

@@ -1,81 +1,129 @@
-"""Which trials `--tune` runs on validation data, and which of them wins."""
+"""`--tune`: Optuna draws each row's trials from its ranges, and the best on validation data wins.
+
+Trials come in rounds whose sizes do not depend on the number of workers, and the sampler is seeded. So the same job
+asks for the same trials again, and resumes because their runs are finished already.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any
 
-from avalanche_ext.experiments.planning import plan_runs, trials
+import optuna
+
+from avalanche_ext.experiments.ranges import Choices, Range, Space, space_of
 from avalanche_ext.experiments.results import Record, is_finished
 from avalanche_ext.experiments.settings import Job, Run
 
 SEEDS_FOR_THE_MLP = 3
+RANDOM_TRIALS, MIN_ROUND = 6, 3  # After the random ones, each round learns from all before it.
+DRAWS_FOR_A_NEW_TRIAL = 200
+
+Settings = dict[str, Any]
+Planner = Callable[[dict[str, Settings]], list[Run]]  # gives the job's runs, under these settings by label
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trial:
-    """One strategy under one of its searched settings, with a run for each seed."""
-
-    label: str
-    settings: dict[str, Any]
-    runs: list[Run]
-    is_default: bool  # The protocol has these settings already.
+    settings: Settings
+    drawn: optuna.Trial
+    accuracies: list[float] = field(default_factory=list)  # by seed; none if a run failed
 
 
-def plan_trials(job: Job) -> list[Trial]:
-    """A strategy gets no trials if the user's own settings leave nothing to choose."""
+class Search:
+    """One row's trials. The first has the protocol's own settings, unless they lie outside the user's ranges."""
+
+    def __init__(self, run: Run, space: Space) -> None:
+        self.trials: list[Trial] = []
+        self._space, self._optimizer = space, run.optimizer
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=0)
+        self._study = optuna.create_study(direction="maximize", sampler=sampler)
+        current, ranges = run.model_dump() | run.arguments, space.under(run.optimizer)
+        is_allowed = all(key in current and (key not in space.given or current[key] in ranges[key]) for key in ranges)
+        self._own = {key: current[key] for key in ranges} if is_allowed else None
+
+    def ask(self) -> Trial | None:
+        """None once the ranges hold no new settings."""
+        for _ in range(DRAWS_FOR_A_NEW_TRIAL):
+            own = None if self.trials else self._own
+            if own is not None:
+                self._study.enqueue_trial(self._as_parameters(own))
+            drawn = self._study.ask()
+            settings = self._draw(drawn) | (own or {})
+            if all(settings != trial.settings for trial in self.trials):
+                self.trials.append(Trial(settings, drawn))
+                return self.trials[-1]
+            self._study.tell(drawn, state=optuna.trial.TrialState.PRUNED)
+        return None
+
+    def tell(self, trial: Trial, records: Sequence[Record]) -> None:
+        trial.accuracies = [record["acc"] for record in records] if all(map(is_finished, records)) else []
+        self._study.tell(trial.drawn, fmean(trial.accuracies or [0]))
+
+    def winner(self) -> Settings | None:
+        """The protocol's own settings stay unless the best trial's lead, paired by seed, exceeds its standard error."""
+        finished = [trial for trial in self.trials if trial.accuracies]
+        if not finished:
+            return None
+        best, first = max(finished, key=lambda trial: fmean(trial.accuracies)), finished[0]
+        leads = [high - low for high, low in zip(best.accuracies, first.accuracies, strict=True)]
+        error = stdev(leads) / math.sqrt(len(leads)) if len(leads) > 1 else 0
+        return first.settings if first.settings == self._own and fmean(leads) <= error + 1e-9 else best.settings
+
+    def at_edge(self, settings: Settings) -> list[str]:
+        ranges = self._space.under(settings.get("optimizer", self._optimizer))
+        return [key for key, value in settings.items() if ranges[key].is_edge(value)]
+
+    def _draw(self, drawn: optuna.Trial) -> Settings:
+        optimizers = self._space.under(self._optimizer).get("optimizer")
+        optimizer = _drawn(drawn, "optimizer", optimizers) if optimizers else self._optimizer
+        return {k: _drawn(drawn, self._name(k, optimizer), each) for k, each in self._space.under(optimizer).items()}
+
+    def _as_parameters(self, settings: Settings) -> Settings:
+        return {
+            self._name(key, self._optimizer): each.values.index(value) if isinstance(each, Choices) else value
+            for key, each in self._space.under(self._optimizer).items()
+            if (value := settings[key]) in each
+        }
+
+    def _name(self, key: str, optimizer: str) -> str:
+        return key if None in self._space.ranges[key] else f"{key} under {optimizer}"
+
+
+def _drawn(trial: optuna.Trial, name: str, each: Range) -> Any:
+    if isinstance(each, Choices):  # By position, since Optuna takes no list as a choice.
+        return each.values[trial.suggest_categorical(name, range(len(each.values)))]
+    if each.is_whole:
+        return trial.suggest_int(name, int(each.low), int(each.high), log=each.is_logarithmic)
+    return each.rounded(trial.suggest_float(name, each.low, each.high, log=each.is_logarithmic))
+
+
+def searched(job: Job, plan: Planner, run_all: Callable[[list[Run]], list[Record]]) -> dict[str, Search]:
+    """By label, the finished search of each row that has more than one setting to try."""
     assert job.tune is not None
-    untuned = plan_runs(job)
+    untuned = plan({})
     is_cheap = all(run.model == "mlp" for run in untuned)
     seeds = list(dict.fromkeys(job.seeds))[: job.tune_seeds or (SEEDS_FOR_THE_MLP if is_cheap else 1)]
-    on_validation = {"split": "validation", "first_tasks": job.tune_tasks}
-    searches = {run.label: trials(run, job.tune) for run in untuned}
-    distinct: dict[str, list[Trial]] = {label: [] for label in searches}
-    for row in zip_longest(*searches.values()):
-        chosen = {label: asked for label, asked in zip(searches, row, strict=True) if asked is not None}
-        every = [run for run in plan_runs(job, chosen) if run.seed in seeds]
-        for label, asked in chosen.items():
-            runs = [run for run in every if run.label == label]
-            settings = _as_run(asked, runs[0])
-            if settings is not None and all(settings != trial.settings for trial in distinct[label]):
-                is_default = all(run in untuned for run in runs)
-                validated = [run.model_copy(update=on_validation) for run in runs]
-                distinct[label].append(Trial(label, settings, validated, is_default))
-    choices = [found[: job.tune] for found in distinct.values() if len(found) > 1]
-    return [trial for row in zip_longest(*choices) for trial in row if trial is not None]
-
-
-def _as_run(asked: dict[str, Any], run: Run) -> dict[str, Any] | None:
-    """A trial's settings once the user's own have overridden them, or None if its rate is for another optimizer."""
-    used = run.model_dump() | run.options
-    if (run.optimizer == "sgd") != (asked.get("optimizer", run.optimizer) == "sgd") and run.lr == asked.get("lr"):
-        return None
-    return {key: used[key] for key in asked} | ({} if run.optimizer == "sgd" else {"momentum": 0})
-
-
-def winners(planned: Sequence[Trial], records: Sequence[Record]) -> dict[str, dict[str, Any]]:
-    """By label, the settings with the best mean ACC. `records` are those of all the trials' runs, in order.
-
-    A trial that is level with the best is preferred to it if it is the default, or comes earlier in the search.
-    """
-    remaining = iter(records)
-    scored: dict[str, list[tuple[Trial, list[float]]]] = {}
-    for trial in planned:
-        own = [next(remaining) for _ in trial.runs]
-        if all(map(is_finished, own)):
-            scored.setdefault(trial.label, []).append((trial, [record["acc"] for record in own]))
-    found = {}
-    for label, candidates in scored.items():
-        best = max((accuracies for _, accuracies in candidates), key=fmean)
-        level = [trial for trial, accuracies in candidates if _is_level(accuracies, best)]
-        found[label] = max(level, key=lambda trial: trial.is_default).settings
-    return found
-
-
-def _is_level(accuracies: list[float], best: list[float]) -> bool:
-    """Whether the best trial's lead, paired by seed, is within its standard error."""
-    leads = [high - low for high, low in zip(best, accuracies, strict=True)]
-    error = stdev(leads) / math.sqrt(len(leads)) if len(leads) > 1 else 0
-    return fmean(leads) <= error + 1e-9
+    on_validation = {"split": "validation", "first_tasks": job.tune_tasks, "evaluate": "learnt"}
+    spaces = {run.label: (run, space_of(job, run)) for run in untuned}
+    searches = {label: Search(run, space) for label, (run, space) in spaces.items() if space.varies(run.optimizer)}
+    open_searches, done = dict(searches), 0
+    while done < job.tune and open_searches:
+        size = min(job.tune - done, max(MIN_ROUND, done // 4) if done else RANDOM_TRIALS)
+        pending: list[tuple[Search, Trial, list[Run]]] = []
+        for _ in range(size):
+            asked = {label: trial for label, search in open_searches.items() if (trial := search.ask())}
+            open_searches = {label: searches[label] for label in asked}
+            planned = [
+                run for run in plan({label: trial.settings for label, trial in asked.items()}) if run.seed in seeds
+            ]
+            for label, trial in asked.items():
+                runs = [run.model_copy(update=on_validation) for run in planned if run.label == label]
+                pending.append((searches[label], trial, runs))
+        records = iter(run_all([run for *_, runs in pending for run in runs]))
+        for search, trial, runs in pending:
+            search.tell(trial, [next(records) for _ in runs])
+        done += size
+    return searches

@@ -24,7 +24,6 @@ from avalanche_ext.hosts.learnt import LearntTasks
 from avalanche_ext.hosts.other_plugins import OtherPlugins
 from avalanche_ext.inspection.calling import ModelCall
 from avalanche_ext.inspection.roles import Plan
-from avalanche_ext.search import DEFAULT_SEARCH, Trial
 from avalanche_ext.serving.finished import FinishedTasks
 from avalanche_ext.store.tasks import Store
 
@@ -53,13 +52,15 @@ class MethodPlugin(PickledByPublicName, Arguments, LearntTasks, Hooks):
     :cvar title: Its name in tables and figures. By default that of its strategy's class.
     :cvar paper: The protocol that `--protocol paper` gives it.
     :cvar needs_task_labels: If so, it has a head per task under every protocol, and the router on a stream without any.
-    :cvar search: The trials of `--tune`.
-    :cvar essential: Arguments that its paper cannot do without. A row that sets one to 0 says so in its name.
+    :cvar search: By argument, the range that `--tune` draws from. The optimizer and its rate are searched too.
+    :cvar departures: By argument, the values that leave its paper's method. A row with one says so in its name.
+    :cvar additions: What it adds to its paper by default, each with the arguments that take that out again.
     """
 
     paper: ClassVar[str] = "osn-paper"
-    search: ClassVar[Sequence[Trial]] = DEFAULT_SEARCH
-    essential: ClassVar[Sequence[str]] = ()
+    search: ClassVar[dict[str, Any]] = {}
+    departures: ClassVar[dict[str, list[Any]]] = {}
+    additions: ClassVar[dict[str, dict[str, Any]]] = {}
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -23,7 +23,7 @@ from avalanche_ext.hosts.new_task import experience_of, progress_bar
 from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
 from avalanche_ext.inspection.classes import Label
 
-DESCRIPTION = ("paper", "needs_task_labels", "search", "essential")
+DESCRIPTION = ("paper", "needs_task_labels", "search", "departures", "additions")
 
 if TYPE_CHECKING:
 

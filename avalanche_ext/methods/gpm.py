@@ -15,10 +15,9 @@ from avalanche_ext.engine.part import Part
 from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
 from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.methods.statistics import FitStatistics
-from avalanche_ext.methods.stil.bases import Bases, EnergyStep
+from avalanche_ext.methods.stil.bases import CENTRED_ENERGY, Bases, EnergyStep
 from avalanche_ext.methods.stil.batch_norm import FrozenNorms, RefreshStatistics
 from avalanche_ext.methods.stil.projection import OrthogonalSteps
-from avalanche_ext.search import ADAM, SGD, SGD_FAST, trials
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -34,7 +33,7 @@ class GPMPlugin(GPMArguments, MethodPlugin):
     """GPM as a plugin for Avalanche's own strategies. `GPM` describes the arguments."""
 
     paper, needs_task_labels, can_be_one_network = "stil-paper", False, True
-    search = trials([SGD, ADAM, SGD, ADAM, SGD_FAST, SGD], energy=[0.95, 0.95, 0.9, 0.9, 0.95, 0.98])
+    search, additions = {"energy": "0.7..0.99"}, CENTRED_ENERGY
 
     def parts(self) -> list[Part]:
         bases = Bases(self.energy, self.energy_step, self.basis_samples, self.centred)

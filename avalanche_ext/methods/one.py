@@ -39,6 +39,8 @@ class ONEArguments(Arguments):
 
 @dataclass(kw_only=True, eq=False)
 class ONEPlugin(ONEArguments, MethodPlugin):
+    departures = {"warm_start": [True]}
+
     def parts(self) -> list[Part]:
         return [WarmStart() if self.warm_start else FreshStart()]
 

@@ -77,7 +77,6 @@ def test_help_and_argument_errors_import_nothing_heavy(arguments):
         ("--wandb a/b/c", "team/project"),
         ("--strategies pnn --model convnet", "dense layers only"),
         ("--strategies packnet --scenario class", "needs task labels"),
-        ("--tune 99", "at most"),
         ("--sweep lr=", "KEY=VALUE"),
     ],
 )

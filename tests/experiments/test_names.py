@@ -11,9 +11,8 @@ from avalanche_ext.experiments import baselines, catalog, tables
 from avalanche_ext.experiments.descriptions import describe
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.settings import Job
-from avalanche_ext.experiments.tuning import plan_trials
 from avalanche_ext.plugins import GPMPlugin, MethodPlugin
-from tests.helpers import ALL, matrices
+from tests.helpers import ALL, matrices, tried
 
 for _kind in ALL:
     globals()[f"Sub{_kind.__name__}"] = type(f"Sub{_kind.__name__}", (_kind,), {"__module__": __name__})
@@ -25,7 +24,7 @@ class MinePlugin(MethodPlugin):
     mode: str = "soft"
 
     title, paper = "My method", "stil-paper"
-    search = [{"alpha": 1}, {"alpha": 2, "lr": 0.01}]
+    search = {"alpha": "1.0..2.0"}
 
     def parts(self):
         return []
@@ -68,7 +67,7 @@ def anonymous(run):
 def test_each_name_gets_the_same_plan_and_search(kind, job):
     def planned(name):
         asked = Job(strategies=[name, "osn+@lr=1"], tune=6, **job)
-        runs = [*plan_runs(asked), *(run for trial in plan_trials(asked) for run in trial.runs)]
+        runs = [*plan_runs(asked), *tried(asked)[1]]
         return [anonymous(run) for run in runs if "lr=1" not in run.label]
 
     short, *paths = (
@@ -101,8 +100,9 @@ def test_a_subclass_of_a_baseline_that_the_job_treats_specially_gets_the_same_re
 
 def test_a_users_method_has_its_arguments_search_title_and_paper(compare, tmp_path):
     status, (run,) = compare(f"--strategies {__name__}.Mine@mode=hard --tune 2")
-    tried = json.loads((tmp_path / "out" / "tuning.json").read_text())["runs"]
-    assert status == 0 and [trial["arguments"]["alpha"] for trial in tried] == [1, 2]
+    trials = json.loads((tmp_path / "out" / "tuning.json").read_text())["runs"]
+    own, drawn = (trial["arguments"]["alpha"] for trial in trials if trial["strategy"] != "one")
+    assert status == 0 and own == 10 and 1 <= drawn <= 2
     groups = tables.group_runs([run])
     assert tables.title(groups[0], groups) == "My method (mode=hard)"
     (planned,) = plan_runs(Job(benchmark="pmnist", protocol="paper", strategies=[f"{__name__}.Mine"]))
@@ -119,6 +119,5 @@ def test_what_a_subclass_chooses_is_not_overridden_by_its_parents_tuned_settings
 
 @pytest.mark.parametrize("name", catalog.STRATEGIES)
 def test_all_of_ours_search_alike_and_only_what_they_take(name):
-    method = describe(name)
-    assert len(method.search) == (0 if name == "prototypes" else 6)
-    assert {key for trial in method.search for key in trial} <= {"optimizer", "lr", "momentum", *method.options}
+    _, runs = tried(Job(strategies=[name], tune=7))
+    assert len(runs) == (0 if name == "prototypes" else 7)

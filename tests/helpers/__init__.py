@@ -1,5 +1,6 @@
 """Small streams and models that tests share. The checkpoints in tests/fixtures name `Headed` in this module."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +15,8 @@ from torch.utils.data import TensorDataset
 
 from avalanche_ext import GPM, ONE, OSN, STIL, WSN, OSNPlus, STILPlus
 from avalanche_ext.core.subspace import InputGram
+from avalanche_ext.experiments.planning import plan_runs
+from avalanche_ext.experiments.tuning import searched
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -175,3 +178,14 @@ def orthonormal(width, rank):
 
 def matrices(runs):
     return [run["accuracy_matrix"] for run in runs]
+
+
+def tried(job, accuracy_of=lambda run: 0.5):
+    """The job's searches and their runs, without training. An accuracy of None stands for a failed run."""
+    runs = []
+
+    def run_all(asked):
+        runs.extend(asked)
+        return [{"status": "failed" if acc is None else "finished", "acc": acc} for acc in map(accuracy_of, asked)]
+
+    return searched(job, partial(plan_runs, job), run_all), runs

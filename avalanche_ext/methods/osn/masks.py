@@ -17,7 +17,6 @@ from avalanche_ext.errors import InputError
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.methods.osn.fast_masks import MaskedWeight, accumulate_gradients
 from avalanche_ext.methods.osn.partition import Partition
-from avalanche_ext.search import ADAM, ADAM_FAST, SGD_FAST, trials
 from avalanche_ext.store.encodings import Anchored
 from avalanche_ext.store.masks import Masks
 from avalanche_ext.store.tasks import Store
@@ -25,7 +24,7 @@ from avalanche_ext.store.tasks import Store
 REMASK_EVERY = 8
 # The mask is final for the last part of a task, so that the weights can settle.
 SETTLE_SHARE = 0.2
-MASK_SEARCH = trials([ADAM_FAST, ADAM_FAST, SGD_FAST, ADAM, ADAM_FAST, ADAM], density=[0.3, 0.5, 0.3, 0.5, 0.1, 0.3])
+MASK_SEARCH = {"density": "0.1..0.7"}
 
 
 class Subnetworks(Part):

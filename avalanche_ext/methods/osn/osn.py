@@ -81,7 +81,9 @@ class OSNArguments(Arguments):
 class OSNPlugin(OSNArguments, MethodPlugin):
     """OSN as a plugin for Avalanche's own strategies. `OSN` describes the arguments."""
 
-    search, essential = MASK_SEARCH, ("rho", "mixup_weight")
+    search = MASK_SEARCH
+    departures = {"rho": [0], "mixup_weight": [0], "shared_fraction": [0, 1], "energy": [None]}
+    additions = {"centred energy": {"centred": False}, "kept directions": {"kept_directions": 0}}
 
     def parts(self) -> list[Part]:
         shares = self.shared_fraction > 0

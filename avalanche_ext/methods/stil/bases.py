@@ -5,7 +5,7 @@ A basis has the shape (groups, inputs, k). `groups` is 1 except in grouped convo
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from avalanche_ext.inspection.roles import Role
 from avalanche_ext.store.tasks import Store
 
 EnergyStep = Annotated[float, number("in [0, 1)", lambda value: 0 <= value < 1)]
+CENTRED_ENERGY: dict[str, dict[str, Any]] = {"centred energy": {"centred": False}}
 
 
 def new_basis(inputs: InputGram, energy: float, centred: bool, known: Tensor | None = None) -> Tensor:

@@ -63,13 +63,12 @@ from avalanche_ext.engine.part import Part
 from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
 from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.methods.statistics import FitStatistics
-from avalanche_ext.methods.stil.bases import Bases, EnergyStep
+from avalanche_ext.methods.stil.bases import CENTRED_ENERGY, Bases, EnergyStep
 from avalanche_ext.methods.stil.batch_norm import FrozenNorms, RefreshStatistics
 from avalanche_ext.methods.stil.detector import THRESHOLDS, SimilarTasks
 from avalanche_ext.methods.stil.early_stopping import EarlyStopping, HoldOut
 from avalanche_ext.methods.stil.projection import OrthogonalSteps
 from avalanche_ext.methods.stil.transfer import SimilarityLoss, StartFromSimilarTasks, TaskResidual
-from avalanche_ext.search import ADAM, ADAM_FAST, SGD, SGD_FAST, trials
 
 SIMILARITY_RULE = Rule("'calibrated' or 'printed'", lambda value: value in list(THRESHOLDS))
 
@@ -98,7 +97,10 @@ class STILPlugin(STILArguments, MethodPlugin):
     """STIL as a plugin for Avalanche's own strategies. `STIL` describes the arguments."""
 
     paper, can_be_one_network = "stil-paper", True
-    search = trials([SGD, ADAM, SGD_FAST, ADAM_FAST, ADAM, SGD], energy=[0.99, 0.99, 0.99, 0.99, 0.95, 0.95])
+    search = {"energy": [0.9, 0.95, 0.98, 0.99, 0.997]}
+    departures = {"top_k": [0], "similarity_loss": [0], "layer_wise": [False], "transfer_head": [False]}
+    departures |= {"open_similar": [True], "kept_samples": [0]}
+    additions = CENTRED_ENERGY | {"calibrated similarity": {"similarity_rule": "printed"}}
 
     def parts(self) -> list[Part]:
         judging = self.similarity_threshold, self.similarity_rule, self.layer_wise
