@@ -17,7 +17,7 @@ from avalanche_ext.inspection.nests import ABSENT_CLASS, Nest, logits_of, merge
 # Scales down the discriminant's overconfident logits.
 LOGIT_SCALE = 0.35
 MAX_TASKS_RUN = 3
-MIN_PROBABILITY = 0.01
+MIN_PROBABILITY = 0.05  # of any task but the likeliest, for its network to be run
 
 
 class Features(TypedDict):
@@ -99,18 +99,23 @@ class Router:
             best = by_task.argmax(1)
             rows = {tasks[at]: (best == at).nonzero().flatten() for at in best.unique().tolist()}
             return merge([run(own, task) for task, own in rows.items()], list(rows.values()))
-        likeliest, places = by_task.topk(min(MAX_TASKS_RUN, len(tasks)))
-        is_run = likeliest >= likeliest[:, :1] + math.log(MIN_PROBABILITY)
-        scores = evidence.clone()
         weighed = [(columns["trust"], columns["vote"]) for columns in self.columns.values() if "vote" in columns]
         least = list(map(min, zip(*weighed, strict=True))) or [0, 0]
+        scores, (places, is_run) = evidence.clone(), self._worth_running(evidence, least[0])
         for at in places[is_run].unique().tolist():
             own, columns = ((places == at) & is_run).any(1).nonzero().flatten(), self.columns[tasks[at]]
-            if columns.get("vote") != 0:
-                said = logits_of(run(own, tasks[at]))[:, columns["classes"]].float()
-                routed = evidence[own, at, : said.shape[1]]
-                scores[own, at, : said.shape[1]] = _with_network(routed, said, columns, *least)
+            said = logits_of(run(own, tasks[at]))[:, columns["classes"]].float()
+            routed = evidence[own, at, : said.shape[1]]
+            scores[own, at, : said.shape[1]] = _with_network(routed, said, columns, *least)
         return self.by_class(scores - scores.logsumexp((1, 2), keepdim=True))
+
+    def _worth_running(self, evidence: Tensor, trust: float) -> tuple[Tensor, Tensor]:
+        """Each row's likeliest tasks, and which of their networks could overturn the router's best class."""
+        likeliest, places = evidence.logsumexp(2).topk(min(MAX_TASKS_RUN, len(self.columns)))
+        is_likely = likeliest >= likeliest[:, :1].clamp(max=math.log(MIN_PROBABILITY))
+        best, second = self.by_class(evidence).topk(2).values.split(1, dim=1)
+        votes = evidence.new_tensor([columns.get("vote", math.inf) for columns in self.columns.values()])[places]
+        return places, is_likely & (votes > 0) & (best - second < votes + trust)
 
     def by_class(self, scores: Tensor) -> Tensor:
         """A class that several tasks have gets the sum of their probabilities."""

@@ -125,12 +125,25 @@ def test_a_class_may_return_and_a_task_keeps_its_logits():
     assert strategy.predict(x)[:, 5:].max() == -1000
 
 
-def test_only_the_likeliest_tasks_are_run():
-    tasks, x, _ = split(*[(0, 1)] * 6)
-    strategy, rows = trained(ONE, tasks, fixed_head(), **INFER, train_epochs=1), []
-    finished = strategy.method._finished
-    finished.routed(x, lambda own, task: rows.append(own) or strategy.predict(x[own], task))
-    assert torch.cat(rows).bincount().tolist() == [router.MAX_TASKS_RUN] * len(x)
+@pytest.mark.parametrize(
+    ("shares", "vote", "run"),
+    [
+        ([[0.2, 0.1], [0.1, 0.15], [0.1, 0.1], [0.1, 0.05], [0.05, 0.05]], 1, [0, 1, 2]),
+        ([[0.5, 0.42], [0.04, 0.02], [0.01, 0.01]], 1, [0, 1]),
+        ([[0.03, 0.01], *[[0.01, 0.01]] * 48], 1, [0]),
+        ([[0.98, 0.01], [0.005, 0.005]], 1, []),
+        ([[0.98, 0.01], [0.005, 0.005]], 10, [0]),
+        ([[0.3, 0.3], [0.2, 0.2]], 0, []),
+    ],
+)
+def test_a_network_runs_only_if_its_task_is_likely_and_its_vote_could_matter(shares, vote, run):
+    own = {"classes": [0, 1], "weights": torch.zeros(2, 1), "biases": torch.zeros(2), "outputs": 2}
+    columns = dict.fromkeys(range(len(shares)), own | {"margin": 1, "trust": 1, "vote": vote})
+    ran = []
+    router.Router({}, columns).combine(
+        torch.tensor([shares]).log(), lambda _, task: ran.append(task) or torch.ones(1, 2)
+    )
+    assert ran == run
 
 
 def test_the_router_is_counted_saved_undone_and_forgotten(tmp_path, monkeypatch):
