@@ -16,7 +16,9 @@ from statistics import fmean
 import avalanche_ext
 from avalanche_ext.experiments import figures, tables
 from avalanche_ext.experiments.config_files import read_config
+from avalanche_ext.experiments.groups import Group, group_runs
 from avalanche_ext.experiments.results import Record, read_results
+from avalanche_ext.experiments.titles import with_row_names
 from avalanche_ext.files import write_text
 
 ROOT = Path(__file__).parents[1]
@@ -42,11 +44,11 @@ def pages() -> list[Path]:
 
 
 def runs_of(names: str) -> list[Record]:
-    return tables.with_row_names([run for name in names.split("+") for run in read_results(RESULTS / name)])
+    return with_row_names([run for name in names.split("+") for run in read_results(RESULTS / name)])
 
 
-def groups_of(names: str) -> list[tables.Group]:
-    return tables.group_runs(runs_of(names))
+def groups_of(names: str) -> list[Group]:
+    return group_runs(runs_of(names))
 
 
 def provenance(command: str, seeds: list[int], hardware: str) -> str:
@@ -196,7 +198,7 @@ def draw_pictures() -> None:
         with tempfile.TemporaryDirectory() as folder:
             runs, name = runs_of(names), names.rpartition("+")[2]
             shown = [run for run in runs if name not in IN_PICTURE or run["strategy"] in IN_PICTURE[name]]
-            figures.draw_all(tables.group_runs(shown), Path(folder), ["png"])
+            figures.draw_all(group_runs(shown), Path(folder), ["png"])
             shutil.copy(Path(folder) / f"{picture}.png", ROOT / "docs" / "pictures" / f"{name}-{picture}.png")
 
 

@@ -14,6 +14,7 @@ from avalanche_ext.evaluation import ContinualMetrics, scores
 from avalanche_ext.evaluation.transfer import Transfer, trains_separate_networks, transfer_of
 from avalanche_ext.experiments import building, catalog, figures, outputs, results, run_data, tables, tracking
 from avalanche_ext.experiments.executors import execute_all, workers
+from avalanche_ext.experiments.groups import group_runs
 from avalanche_ext.experiments.planning import plan_runs, plan_separate_networks
 from avalanche_ext.experiments.ranges import space_of
 from avalanche_ext.experiments.results import Record
@@ -54,7 +55,7 @@ def compare(job: Job, command: str, again: bool = False) -> bool:
             _say(f"The earlier results had other settings, and are kept as {kept}.")
         outputs.write_own_text(job.folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         print(tables.for_terminal(records))
-        groups = tables.group_runs(records)
+        groups = group_runs(records)
         pictures = figures.draw_all(groups, job.folder, ["png"])
         if job.wandb is not None:
             tracking.log_comparison(job.wandb, job.folder, groups, pictures)

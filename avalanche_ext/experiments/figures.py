@@ -17,9 +17,10 @@ from matplotlib.ticker import MaxNLocator
 
 from avalanche_ext.evaluation import heat_map
 from avalanche_ext.experiments.config_files import parse_value
+from avalanche_ext.experiments.groups import Group
 from avalanche_ext.experiments.outputs import remove_own, write_own
 from avalanche_ext.experiments.planning import marks, variant_name
-from avalanche_ext.experiments.tables import Group, title
+from avalanche_ext.experiments.titles import title
 from avalanche_ext.text import printable
 
 MAX_GROUPS = 40

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from avalanche_ext.experiments import tables
-from avalanche_ext.experiments.tables import Group
+from avalanche_ext.experiments.groups import Group
+from avalanche_ext.experiments.titles import title
 from avalanche_ext.text import printable
 
 LONGEST_UNBROKEN_NAME = 14
@@ -30,7 +31,7 @@ def latex(groups: Sequence[Group], reference: str | None, keys: Sequence[str] | 
         blocks.setdefault((group.benchmark, group.protocol), []).append(group)
     keys = [key for key in keys or _usual_columns(groups, len(blocks)) if key != "difference" or reference]
     cells = [_cells(block, groups, reference, keys) for block in blocks.values()]
-    names = list(dict.fromkeys((group.strategy, tables.title(group, groups)) for group in groups))
+    names = list(dict.fromkeys((group.strategy, title(group, groups)) for group in groups))
     head = ["Strategy", *(heading for headings, _ in cells for heading in headings)]
     absent = ["--"] * len(keys)
     body = [[_escaped(name[1]), *(cell for _, rows in cells for cell in rows.get(name, absent))] for name in names]
@@ -74,7 +75,7 @@ def _cells(
         is_comparable = len(means) > 1 and (key != "fwt" or len(tables.fwt_definitions(block)) == 1)
         for at in (at for at, mean in means.items() if mean == best and is_comparable):
             shown[at][column] = rf"\textbf{{{shown[at][column]}}}"
-    names = ((group.strategy, tables.title(group, groups)) for group in block)
+    names = ((group.strategy, title(group, groups)) for group in block)
     return list(map(_escaped, head)), dict(zip(names, shown, strict=True))
 
 

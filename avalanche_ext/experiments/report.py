@@ -7,9 +7,11 @@ from pathlib import Path
 
 from avalanche_ext.errors import InputError, unknown
 from avalanche_ext.experiments import figures, tables, tracking
+from avalanche_ext.experiments.groups import group_runs, unequal_conditions
 from avalanche_ext.experiments.latex import latex
 from avalanche_ext.experiments.outputs import write_own_text
 from avalanche_ext.experiments.results import is_plain_one, read_results, with_fwt_vs_one
+from avalanche_ext.experiments.titles import with_row_names
 from avalanche_ext.text import printable
 
 
@@ -27,11 +29,11 @@ def report(
             raise unknown("column", column, known)
     if project is not None:
         tracking.require_login(project, out)
-    records = tables.with_row_names(with_fwt_vs_one([run for source in sources for run in read_results(source)]))
+    records = with_row_names(with_fwt_vs_one([run for source in sources for run in read_results(source)]))
     chosen = dict(_strategy_and_name(row, {record["strategy"] for record in records}) for row in rows or ())
     if chosen:
         records = [record for strategy in chosen for record in records if record["strategy"] == strategy]
-    groups = tables.group_runs(records, own_names=chosen)
+    groups = group_runs(records, own_names=chosen)
     names = [group.strategy for group in groups]
     if not names:
         raise InputError("These files hold no run that has ended. Give a folder that `compare` wrote.")
@@ -39,7 +41,7 @@ def report(
     reference = reference or next(ones, names[0])
     if reference not in names:
         raise unknown("reference", reference, set(names))
-    table, notes = tables.rows(groups, reference, columns), tables.notes(groups)
+    table, notes = tables.rows(groups, reference, columns), tables.notes(groups, "fwt" in (columns or ["fwt"]))
     try:
         write_own_text(
             out / "table.md", tables.markdown(table) + "".join(f"\n{tables.as_markdown(n)}\n" for n in notes)
@@ -56,7 +58,7 @@ def report(
     print(tables.as_text(table), "", *map(printable, notes), f"Tables and figures are in {out}.", sep="\n")
     if project is not None:
         tracking.log_comparison(project, out, groups, pictures)
-    if unequal := tables.unequal_conditions(groups):
+    if unequal := unequal_conditions(groups):
         print(f"Warning: the rows differ in {', '.join(unequal)}, so they may not be comparable.", file=sys.stderr)
 
 

@@ -113,7 +113,10 @@ def build_stream(run: Run) -> Stream:
     if len(test) != len(train):
         raise InputError(f"{run.benchmark} has {len(train)} training and {len(test)} test experiences. Pair them up.")
     # The head is sized on the whole stream, so that tuning on the first tasks uses the same model.
-    class_count = 1 + max(max(classes(experience)) for experience in (*train, *test))
+    listed_classes = [(experience, classes(experience)) for experience in (*train, *test)]
+    class_count = 1 + max(max(own) for _, own in listed_classes)
+    for experience, own in listed_classes:
+        vars(experience).setdefault("classes_in_this_experience", own)  # Avalanche's own strategies grow heads by it.
     train = list(first(train, run.first_tasks or run.tasks))
     if run.method.family == "der" and not hasattr(train[0].dataset, "targets"):  # Its buffer is balanced by them.
         listed = (e.dataset.update_data_attribute("targets", classes_of(e.dataset).tolist()) for e in train)

@@ -16,9 +16,9 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import WandbLogger
 from avalanche_ext.experiments import tables
+from avalanche_ext.experiments.groups import Group
 from avalanche_ext.experiments.latex import latex
 from avalanche_ext.experiments.settings import Run
-from avalanche_ext.experiments.tables import Group
 from avalanche_ext.files import write_text
 
 SUMMARY: tuple[str, ...] = (

@@ -6,18 +6,21 @@ import qpsolvers
 import torch
 from avalanche import training
 from avalanche.benchmarks import nc_benchmark
+from avalanche.core import SupervisedPlugin
 from avalanche.training.plugins import LwFPlugin
 from scipy.optimize import minimize
 from torch.utils.data import TensorDataset
 
 from avalanche_ext.errors import DivergedError
 from avalanche_ext.evaluation import ContinualMetrics
-from avalanche_ext.experiments.baselines import EWC, GEM, LeastSquaresGEMPlugin, LwF
+from avalanche_ext.experiments.baselines import EWC, GEM, LeastSquaresGEMPlugin, LwF, Naive
 from avalanche_ext.experiments.building import build_strategy
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.run_data import build_stream
 from avalanche_ext.experiments.settings import Job
-from tests.helpers import blobs, small_model, trained
+from avalanche_ext.experiments.task_statistics import TaskStatistics
+from avalanche_ext.streams import from_datasets
+from tests.helpers import blobs, dataset, small_model, stream, trained
 
 
 def benchmark():
@@ -90,3 +93,38 @@ def test_every_baseline_that_takes_convolutions_runs_on_them(compare):
     names = "ewc lwf gem agem replay der si mas avalanche.training.AGEM@patterns_per_exp=20"
     status, runs = compare(f"--model convnet --shots 4 --test-shots 2 --strategies {names}")
     assert status == 0, [run.get("error") for run in runs]
+
+
+@pytest.mark.parametrize("name", ["naive", "ewc", "avalanche.training.Naive"])
+def test_a_baseline_keeps_each_tasks_batch_norm_statistics_and_counts_their_bytes(name, compare):
+    rows = f"{name} {name}@statistics=shared"
+    _, (own, shared) = compare(
+        f"--strategies {rows} --model convnet --set lr=0 --evaluate learnt --benchmark {__name__}.shifted"
+    )
+    (before, _), (after, second) = own["accuracy_matrix"]
+    assert before == after != shared["accuracy_matrix"][1][0] and second == shared["accuracy_matrix"][1][1]
+    assert own["inference_bytes"] > shared["inference_bytes"]
+
+
+def shifted():
+    x, y = blobs(0, 1000, (1, 8, 8), classes=10)
+    tasks = [TensorDataset(x + 5 * task, y) for task in range(2)]
+    return from_datasets(tasks, tasks)
+
+
+def test_a_finished_tasks_statistics_follow_the_weights():
+    class Rescaling(SupervisedPlugin):
+        def after_training_epoch(self, strategy, **kwargs):
+            if strategy.clock.train_exp_counter:
+                strategy.model.body[0].weight.data *= 3
+                strategy.model.body[0].bias.data += 2
+
+    first, second = stream(dataset(*blobs(0), 0), dataset(blobs(1)[0] + 4, blobs(1)[1], 1))
+    strategy = trained(Naive, [first], plugins=[Rescaling(), TaskStatistics()], train_epochs=20)
+    strategy.optimizer.param_groups[0]["lr"], strategy.train_epochs, logits = 0, 1, []
+    strategy.model.register_forward_hook(lambda model, _, output: logits.append(output))
+    strategy.eval(first)
+    before = logits[-1]
+    strategy.train(second)
+    strategy.eval(first)
+    torch.testing.assert_close(logits[-1], before, atol=1e-2, rtol=1e-3)

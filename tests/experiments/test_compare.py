@@ -39,7 +39,7 @@ def test_the_example_runs_every_strategy(tmp_path):
         assert run["bwt"] == (None if run["strategy"] == "joint" else pytest.approx(last[0] - first))
         assert 0 < run["inference_bytes"] <= run["training_bytes"]
         assert f"{100 * run['acc']:.2f}" in done.stdout
-    assert {path.stem for path in out.glob("*.png")} == set(figures.FIGURES)
+    assert {path.stem for path in out.glob("*.png")} == set(figures.FIGURES) - {"sensitivity"}
 
 
 @pytest.mark.parametrize("arguments", ["--help", "--strategies stl", "--data absent", "--epochs 0"])
@@ -96,7 +96,7 @@ def test_a_diverging_strategy_fails_alone(compare, capsys):
 def test_wandb_gets_one_finished_run_per_strategy_and_seed(compare, tmp_path):
     _, runs = compare("--strategies stil one --seeds 0 1 --wandb team/project")
     logged = read_runs(tmp_path / "out")
-    assert len(logged) == 4
+    assert len(logged) == 4 + 1  # The last compares them.
     for run in runs:
         found = logged[f"{run['strategy']} seed {run['seed']}"]
         first, last = (row for row in found["history"] if "tasks" in row)
@@ -111,6 +111,7 @@ def test_wandb_gets_one_finished_run_per_strategy_and_seed(compare, tmp_path):
         assert found["config"]["arguments"] == run["arguments"] and "router_size" in run["arguments"]
         assert (first["ACC"], "BWT" in first) == (run["accuracy_matrix"][0][0], False)
         assert [last[key] for key in ("ACC", "BWT", "FWT")] == [run[key] for key in ("acc", "bwt", "fwt")]
+        assert last["FWT_definition"] == run["fwt_definition"] == "vs ONE"
         assert run["strategy"] == "one" or last["FWT_vs_ONE"] == run["fwt_vs_one"]
         assert run["accuracy_matrix"] in found["tables"]
 
@@ -122,7 +123,7 @@ def test_a_resumed_run_continues_its_wandb_run(compare, tmp_path, monkeypatch):
     for status in (130, 0):
         assert compare("--strategies tests.helpers.own_code.interrupted --tasks 3 --wandb project")[0] == status
         time.sleep(1)  # wandb 0.20 gives two offline starts in the same second the same file.
-    (run,) = read_runs(tmp_path / "out").values()
+    (run,) = (run for name, run in read_runs(tmp_path / "out").items() if "seed" in name)
     assert len(run["ids"]) == 1 and [row["tasks"] for row in run["history"] if "tasks" in row] == [1, 2, 3]
 
 
@@ -254,7 +255,9 @@ def test_tuning_gives_each_strategy_the_same_trials_on_validation_data(compare, 
     for run in runs:
         own = [trial for trial in trials if trial["strategy"] == run["strategy"]]
         assert [trial["settings"]["split"] for trial in own] == ["validation"] * 3
-        assert {**max(own, key=lambda trial: trial["acc"])["settings"], "split": "test"} == run["settings"]
+        assert {**max(own, key=lambda trial: trial["acc"])["settings"], "split": "test"} == run["settings"] | {
+            "evaluate": "learnt"
+        }
 
 
 def test_numpy_samples_give_what_tensors_give(compare):

@@ -21,6 +21,7 @@ from tests.helpers.wandb_runs import read_runs
 def watch(monkeypatch):
     """Saves at every chance. Notes each epoch begun and each run's last weights, and stops at `watch.stop_at`."""
     seen = SimpleNamespace(epochs=[], weights=[], stop_at=[])
+    monkeypatch.setattr("avalanche_ext.experiments.compare.plan_separate_networks", lambda *_: [])
     monkeypatch.setattr(runner, "SAVE_AFTER_SECONDS", 0)
     monkeypatch.setattr(epoch_checkpoints, "SAVE_WITHIN_SECONDS", 0)
     before_epoch, measures = EpochCheckpoints.before_training_epoch, runner.measures
@@ -75,7 +76,7 @@ def test_joint_training_resumes_and_keeps_its_wandb_run(compare, watch, tmp_path
     assert watch.epochs == [(0, 0), (0, 1), (0, 2)]
     compare(f"--strategies joint {SMALL}", out="whole")
     torch.testing.assert_close(*watch.weights, rtol=0, atol=0)
-    assert [len(run["ids"]) for run in read_runs(tmp_path / "out").values()] == [1]
+    assert [len(run["ids"]) for run in read_runs(tmp_path / "out").values()] == [1, 1]  # The second compares runs.
 
 
 def test_saves_are_at_most_five_minutes_apart_and_their_time_is_not_counted(compare, monkeypatch):
@@ -147,3 +148,12 @@ def test_a_run_keeps_the_memory_of_a_freed_tensor_for_the_next_step(compare):
     size, with_it = tensor.nbytes, psutil.Process().memory_info().rss
     del tensor
     assert with_it - psutil.Process().memory_info().rss < size / 2
+
+
+def test_again_runs_finished_runs_again_and_keeps_the_earlier_ones(compare, watch, tmp_path):
+    compare("--strategies one")
+    earlier = (tmp_path / "out/results.json").read_text()
+    watch.stop_at = [(1, 0)]
+    assert compare("--strategies one --again") == (130, None)
+    assert compare("--strategies one")[0] == 0 and watch.epochs == [(0, 0), (1, 0)] * 2
+    assert (tmp_path / "out/results.1.json").read_text() == earlier and list((tmp_path / "out/runs.1").glob("*.json"))

@@ -7,10 +7,12 @@ import pytest
 
 from avalanche_ext import GPM, ContinualStrategy
 from avalanche_ext.errors import InputError
-from avalanche_ext.experiments import baselines, catalog, tables
+from avalanche_ext.experiments import baselines, catalog
 from avalanche_ext.experiments.descriptions import describe
+from avalanche_ext.experiments.groups import group_runs
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.settings import Job
+from avalanche_ext.experiments.titles import title
 from avalanche_ext.plugins import GPMPlugin, MethodPlugin
 from tests.helpers import ALL, matrices, tried
 
@@ -103,8 +105,8 @@ def test_a_users_method_has_its_arguments_search_title_and_paper(compare, tmp_pa
     trials = json.loads((tmp_path / "out" / "tuning.json").read_text())["runs"]
     own, drawn = (trial["arguments"]["alpha"] for trial in trials if trial["strategy"] != "one")
     assert status == 0 and own == 10 and 1 <= drawn <= 2
-    groups = tables.group_runs([run])
-    assert tables.title(groups[0], groups) == "My method (mode=hard)"
+    groups = group_runs([run])
+    assert title(groups[0], groups) == "My method (mode=hard)"
     (planned,) = plan_runs(Job(benchmark="pmnist", protocol="paper", strategies=[f"{__name__}.Mine"]))
     assert (planned.protocol, planned.heads, planned.arguments["alpha"]) == ("stil-paper", "per-task", 10)
     with pytest.raises(InputError, match="Did you mean 'alpha'"):

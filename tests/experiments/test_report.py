@@ -8,8 +8,11 @@ from markdown_it import MarkdownIt
 
 from avalanche_ext.experiments import figures, tables
 from avalanche_ext.experiments.cli import main
+from avalanche_ext.experiments.groups import group_runs
 from avalanche_ext.experiments.planning import plan_runs
+from avalanche_ext.experiments.results import failed_record
 from avalanche_ext.experiments.settings import Job
+from avalanche_ext.experiments.titles import title
 from tests.helpers import FIXTURES
 
 AWKWARD = r"=a|b_c & 5% $x^2$ <i>\input{y} [z]*"
@@ -75,7 +78,10 @@ def test_columns_and_rows_are_chosen_and_named(report, tmp_path, capsys, monkeyp
     assert report(runs, flags=["--columns", "forgetting", "acc", "--rows", "my.code:Method:Ours: new", "one"]) == 0
     rows = ["| Ours: new | 0.00 | 60.00 |", "| one | 0.00 | 50.00 |"]
     assert (tmp_path / "table.md").read_text().splitlines()[2:] == rows
-    assert "Ours: new & 0.00 & 60.00 \\\\\nONE & 0.00 & 50.00" in (tmp_path / "table.tex").read_text()
+    assert (
+        "Ours: new & \\textbf{0.00} & \\textbf{60.00} \\\\\nONE & \\textbf{0.00} & 50.00"
+        in (tmp_path / "table.tex").read_text()
+    )
     assert report(runs, flags=["--columns", "accuracy"]) == report(runs, flags=["--rows", "lwf"]) == 2
     assert "accuracy" in (errors := capsys.readouterr().err) and "lwf" in errors
 
@@ -84,13 +90,15 @@ def test_figures_and_the_latex_table_give_rows_the_same_names(report, tmp_path, 
     legends = []
 
     def draw(groups):
-        legends.extend(text.get_text() for text in figures.accuracy_over_tasks(groups).legends[0].get_texts())
+        legends.extend(
+            text.get_text().replace("\n", " ") for text in figures.accuracy_over_tasks(groups).legends[0].get_texts()
+        )
 
     monkeypatch.setattr(figures, "FIGURES", {"lines": draw})
     strategies = ["osn@rho=0", "stil+", "old.Method", "new.Method", "mine.Other"]
     rows = ["osn@rho=0", "stil+:Ours", *strategies[2:]]
     assert report([run(name, 0, 0.5) for name in strategies], flags=["--rows", *rows]) == 0
-    assert legends == ["OSN (rho=0)", "Ours", "old.Method", "new.Method", "Other"]
+    assert legends == ["OSN (rho=0, kept directions)", "Ours", "old.Method", "new.Method", "Other"]
     lines = (tmp_path / "table.tex").read_text().splitlines()
     assert [line.partition(" & ")[0] for line in lines if " & " in line][1:] == legends
 
@@ -109,6 +117,29 @@ def test_the_row_osn_is_the_whole_method(report, tmp_path, monkeypatch):
     assert r"| osn@rho=0,mixup\_weight=0 |" in (tmp_path / "table.md").read_text()
 
 
+@pytest.mark.parametrize(
+    ("strategy", "given", "label", "title"),
+    [
+        ("stil", {}, "stil", "STIL (centred, calibrated)"),
+        ("stil", {"centred": False, "similarity_rule": "printed"}, "stil", "STIL"),
+        (
+            "stil",
+            {"centred": False, "layer_wise": "false"},
+            "stil@layer_wise=false",
+            "STIL (layer_wise=false, calibrated)",
+        ),
+        ("osn", {"centred": False, "kept_directions": 0, "energy": None}, "osn@energy=none", "OSN (energy=none)"),
+        ("avalanche_ext.GPM", {}, "avalanche_ext.GPM", "GPM (centred)"),
+        ("ewc", {"mode": "online"}, "ewc@mode=online", "EWC (mode=online)"),
+        ("one", {"warm_start": True}, "one@warm_start=true", "ONE (warm_start=true)"),
+    ],
+)
+def test_a_rows_name_shows_where_it_departs_from_its_paper(strategy, given, label, name):
+    (planned,) = plan_runs(Job(strategies=[strategy], set=given))
+    groups = group_runs([failed_record(planned, "")])
+    assert (planned.label, title(groups[0], groups)) == (label, name)
+
+
 @pytest.mark.parametrize("protocol", ["stil-paper", "osn-paper"])
 def test_the_papers_protocols_keep_the_printed_rule_and_have_no_router(protocol):
     for planned in plan_runs(Job(benchmark="pmnist", protocol=protocol, strategies=["stil", "gpm", "osn"])):
@@ -116,7 +147,7 @@ def test_the_papers_protocols_keep_the_printed_rule_and_have_no_router(protocol)
 
 
 def test_a_narrow_terminal_gets_every_column_in_blocks_that_fit(monkeypatch):
-    table = tables.rows(tables.group_runs([run("one", 0, 0.5), run("stil+", 0, 0.6)]))
+    table = tables.rows(group_runs([run("one", 0, 0.5), run("stil+", 0, 0.6)]))
     monkeypatch.setenv("COLUMNS", "500")
     wide = tables.as_text(table).splitlines()
     monkeypatch.setenv("COLUMNS", "60")
@@ -130,7 +161,7 @@ def test_a_narrow_terminal_gets_every_column_in_blocks_that_fit(monkeypatch):
 def test_layers_that_found_the_same_similar_tasks_share_a_panel():
     long = "encoder.layer.2.attention.query.base"
     found = {"0": {long: [], "b": [], "c": []}, "1": {long: [0], "b": [], "c": [0]}}
-    figure = figures.similar_tasks(tables.group_runs([run("stil", 0, 0.5) | {"similar_tasks": found}]))
+    figure = figures.similar_tasks(group_runs([run("stil", 0, 0.5) | {"similar_tasks": found}]))
     panels = [(panel.get_title(), panel.images[0].get_array()[1, 0] == 1) for panel in figure.axes]
     assert panels == [("Layer encoder.layer.2.\nattention.query.base and\n1 more", True), ("Layer b", False)]
 
@@ -148,7 +179,7 @@ def test_layers_that_found_the_same_similar_tasks_share_a_panel():
 def test_the_protocols_settings_count_as_tuned_only_on_its_own_network_and_schedule(changed, is_tuned):
     (planned,) = plan_runs(Job(benchmark="cifar100", scenario="class", strategies=["stil+"], **changed))
     record = run("stil+", 0, 0.5) | {"benchmark": "cifar100", "settings": planned.model_dump()}
-    assert tables.rows(tables.group_runs([record]), keys=["optimizer"])[1][1].endswith("untuned") != is_tuned
+    assert tables.rows(group_runs([record]), keys=["optimizer"])[1][1].endswith("untuned") != is_tuned
 
 
 def test_a_row_says_when_our_router_chose_its_tasks(report, tmp_path, monkeypatch):
@@ -156,7 +187,7 @@ def test_a_row_says_when_our_router_chose_its_tasks(report, tmp_path, monkeypatc
     runs = [run(name, 0, 0.5, scenario="class", options={"infer_task": True}) for name in ("osn", "stil+")]
     report(runs := [each | {"settings": each["settings"] | {"strategy": each["strategy"]}} for each in runs])
     table = (tmp_path / "table.tex").read_text()
-    assert "OSN (with STILPlus's router) &" in table and "STILPlus &" in table and "AIA" in table
+    assert "OSN (kept directions, with STILPlus's router) &" in table and "STILPlus &" in table and "AIA" in table
     report(runs, flags=["--rows", "osn:Sparse", "stil+:Ours"])
     table = (tmp_path / "table.tex").read_text()
     assert "Sparse (with STILPlus's router) &" in table and "Ours &" in table
@@ -179,8 +210,10 @@ def test_rows_from_different_experiments_get_a_warning(name, settings, warning, 
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="no LaTeX")
-def test_the_latex_table_compiles(report, tmp_path):
-    report([run(AWKWARD, 0, 0.5), run("[one]", 0, 0.6), run("[one]", 1, 0.7)])
+@pytest.mark.parametrize("second", ["b", AWKWARD])
+def test_the_latex_table_compiles(second, report, tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "FIGURES", {})
+    report([run(AWKWARD, 0, 0.5) | {"benchmark": second}, run("[one]", 0, 0.6), run("[one]", 1, 0.7)])
     document = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
     (tmp_path / "paper.tex").write_text(document)
     assert subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True).returncode == 0
@@ -204,5 +237,5 @@ def test_what_cannot_be_merged_is_refused(report, tmp_path, capsys, second, mess
 
 def test_a_result_file_of_format_1_is_reported_whole(tmp_path):
     assert main(["report", str(FIXTURES / "results-1.json"), "--out", str(tmp_path)]) == 0
-    assert len((tmp_path / "table.md").read_text().splitlines()) == 2 + 3
-    assert {path.stem for path in tmp_path.glob("*.png")} == set(figures.FIGURES)
+    assert len((tmp_path / "table.md").read_text().partition("\n\n")[0].splitlines()) == 2 + 3
+    assert {path.stem for path in tmp_path.glob("*.png")} == set(figures.FIGURES) - {"sensitivity"}

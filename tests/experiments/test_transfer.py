@@ -10,6 +10,7 @@ from avalanche_ext import GPM, ONE, STILPlus
 from avalanche_ext.evaluation import ContinualMetrics
 from avalanche_ext.experiments import results, tables
 from avalanche_ext.experiments.baselines import Naive
+from avalanche_ext.experiments.groups import group_runs
 from tests.helpers import FIXTURES, blob_stream, build, on_host, small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:No loggers")
@@ -51,7 +52,7 @@ def test_an_old_file_gets_the_definition_that_fits_its_heads():
     stored = json.loads(path.read_text())["runs"]
     assert [run["accuracy_matrix"] for run in runs] == [run["accuracy_matrix"] for run in stored]
     assert [run["fwt"] for run in runs] == [run["fwt_vs_one"] for run in stored] != [run["fwt"] for run in stored]
-    assert "FWT (vs ONE)" in tables.rows(tables.group_runs(runs))[0]
+    assert "FWT (vs ONE)" in tables.rows(group_runs(runs))[0]
 
 
 def measured(make, labels, separate=None, evaluates_first=True):

@@ -6,6 +6,7 @@ import math
 import pytest
 
 from avalanche_ext.experiments import tables
+from avalanche_ext.experiments.groups import group_runs
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.ranges import Choices, Interval
 from avalanche_ext.experiments.settings import Job
@@ -97,7 +98,7 @@ def test_a_search_ends_when_its_choices_run_out_and_the_table_says_so(compare, c
         "fewer than 5 trials: naive (3)" in said
         and "naive on permuted-digits won at the edge of a range: lr=0.03" in said
     )
-    assert any("edge" in note for note in tables.notes(tables.group_runs(runs)))
+    assert any("edge" in note for note in tables.notes(group_runs(runs)))
 
 
 @pytest.mark.parametrize(

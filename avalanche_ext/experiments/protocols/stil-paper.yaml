@@ -1,22 +1,24 @@
-# STIL's Table 4 and Appendix B. What the paper leaves open is marked "released", from the code released with STIL and
-# GPM, or "ours". θ (0.70 to 0.95 in Table 4) belongs to similarity_rule=printed. The default, calibrated rule is ours.
+# STIL's Table 4 and Appendix B. What the paper leaves open is marked by its source: "released" is STIL's code
+# (STILalg/STIL), "GPM" is the code of GPM, whose set-up the paper follows, and "ours" is our choice.
+# The backbones are GPM's. STIL's code has wider ones: 2,000 units a layer in the MLP, and 4,096 in AlexNet.
+# θ (0.70 to 0.95 in Table 4) belongs to similarity_rule=printed. The default, calibrated rule is ours.
 all:
   optimizer: sgd
   batch_size: 64
-  momentum: 0
+  momentum: 0 # GPM
   centred: false # Eq. 18 and 20 as printed
   infer_task: false
   compared_tasks: null # all, as in Algorithm 1
-  schedule: plateau # released, with the default plateau_epochs, plateau_factor, min_lr and held_out
+  schedule: plateau # GPM, with the default plateau_epochs, plateau_factor, min_lr and held_out
 
 pmnist: # Ours: all of MNIST. We take Appendix B's 6,000 training samples as a misprint.
   model: mlp
-  heads: one # A method that needs task labels keeps a head per task. STIL's code has both too.
+  heads: one # A method that needs task labels keeps a head per task, as STIL's code does.
   batch_size: 10
   epochs: 5
   lr: 0.01
   energy: [0.95, 0.99, 0.99]
-  schedule: constant # released. In five epochs no plateau can end.
+  schedule: constant # GPM. STIL's code has momentum 0.9, and after the first task an exponential decay.
   domain: {router_size: 1000} # ours
 
 cifar100:
@@ -24,8 +26,8 @@ cifar100:
   epochs: 100
   lr: 0.01
   energy: 0.97
-  # released:
-  benchmark_args: {released: true}
+  benchmark_args: {released: true} # GPM
+  # released, as is the plateau schedule here:
   statistics: batch
   energy_step: 0.003
   basis_samples: 125
@@ -40,14 +42,16 @@ cifar100-superclass:
   # released:
   energy_step: 0.001
   basis_samples: 125
+  strategies:
+    stil: {schedule: cosine}
 
 femnist-1: &resnet
   model: reduced-resnet18
   epochs: 50
   lr: 0.1
   energy: 0.965
-  # released:
-  statistics: batch
+  statistics: batch # released for F-EMNIST, and GPM for the other streams
+  # released, as is the plateau schedule here:
   momentum: 0.3
   plateau_epochs: 5
   plateau_factor: 3
@@ -59,18 +63,19 @@ femnist10: *resnet # the released code's F-EMNIST-1
 5-datasets:
   <<: *resnet
   epochs: 100
-  benchmark_args: {released: true}
+  benchmark_args: {released: true} # GPM
 
 mini-imagenet:
   <<: *resnet
   epochs: 200
   energy: 0.985
+  model: strided-resnet18 # GPM
   # released:
-  model: strided-resnet18
   momentum: 0
   min_lr: 1e-5
   held_out: 0.02
 
+# On the streams below, STIL's code follows plateaus on the first task only, and then decays the rate exponentially.
 fceleba-1: &celeba
   model: mlp
   heads: one

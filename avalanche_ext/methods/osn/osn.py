@@ -83,7 +83,7 @@ class OSNPlugin(OSNArguments, MethodPlugin):
 
     search = MASK_SEARCH
     departures = {"rho": [0], "mixup_weight": [0], "shared_fraction": [0, 1], "energy": [None]}
-    additions = {"centred energy": {"centred": False}, "kept directions": {"kept_directions": 0}}
+    additions = {"centred": {"centred": False}, "kept directions": {"kept_directions": 0}}
 
     def parts(self) -> list[Part]:
         shares = self.shared_fraction > 0

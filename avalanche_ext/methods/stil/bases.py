@@ -21,7 +21,7 @@ from avalanche_ext.inspection.roles import Role
 from avalanche_ext.store.tasks import Store
 
 EnergyStep = Annotated[float, number("in [0, 1)", lambda value: 0 <= value < 1)]
-CENTRED_ENERGY: dict[str, dict[str, Any]] = {"centred energy": {"centred": False}}
+CENTRED_ENERGY: dict[str, dict[str, Any]] = {"centred": {"centred": False}}
 
 
 def new_basis(inputs: InputGram, energy: float, centred: bool, known: Tensor | None = None) -> Tensor:

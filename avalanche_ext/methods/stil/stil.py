@@ -100,7 +100,7 @@ class STILPlugin(STILArguments, MethodPlugin):
     search = {"energy": [0.9, 0.95, 0.98, 0.99, 0.997]}
     departures = {"top_k": [0], "similarity_loss": [0], "layer_wise": [False], "transfer_head": [False]}
     departures |= {"open_similar": [True], "kept_samples": [0]}
-    additions = CENTRED_ENERGY | {"calibrated similarity": {"similarity_rule": "printed"}}
+    additions = CENTRED_ENERGY | {"calibrated": {"similarity_rule": "printed"}}
 
     def parts(self) -> list[Part]:
         judging = self.similarity_threshold, self.similarity_rule, self.layer_wise
