@@ -40,7 +40,7 @@ def compare(job: Job, command: str, again: bool = False) -> bool:
     job = _with_device(job)
     if job.wandb is not None:
         tracking.require_login(job.wandb, job.folder)
-    checked = _check(_extreme_runs(job), on_slurm=job.slurm is not None)
+    checked = _check(_runs_to_check(job), on_slurm=job.slurm is not None)
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(job.folder / ".lock", timeout=0).acquire()
@@ -87,14 +87,17 @@ def _pairing(run: Run) -> str:
     return results.pairing(run.settings() | {"data_checksum": None})  # All of a job's runs have the same.
 
 
-def _extreme_runs(job: Job) -> list[Run]:
-    """One run of each row or, under tuning, one at either end of its ranges."""
-    rows = {run.label: run for run in plan_runs(job)}
+def _runs_to_check(job: Job) -> list[Run]:
+    """One run of each row or, under tuning, enough to show that its ranges hold no invalid value."""
+    one_seed = job.model_copy(update={"seeds": job.seeds[:1]})
+    rows = plan_runs(one_seed)
     if not job.tune:
-        return list(rows.values())
-    corners = {label: space_of(job, run).corners(run.optimizer) for label, run in rows.items()}
-    ends = (plan_runs(job, {label: both[end] for label, both in corners.items()}) for end in (0, 1))
-    return [run for runs in ends for run in {run.label: run for run in runs}.values()]
+        return rows
+    samples = {run.label: space_of(job, run).samples(run.optimizer) for run in rows}
+    rounds = (
+        {label: own[at] for label, own in samples.items() if own[at:]} for at in range(max(map(len, samples.values())))
+    )
+    return [run for tuned in rounds for run in plan_runs(one_seed, tuned) if run.label in tuned]
 
 
 def _with_device(job: Job) -> Job:

@@ -33,7 +33,8 @@ class Interval:
         return 0 < 10 * self.low <= self.high
 
     @property
-    def ends(self) -> tuple[Any, Any]:
+    def values(self) -> tuple[Any, ...]:
+        """Those to check before any training."""
         return self.low, self.high
 
     def __contains__(self, value: Any) -> bool:
@@ -54,10 +55,6 @@ class Interval:
 @dataclass(frozen=True)
 class Choices:
     values: tuple[Any, ...]
-
-    @property
-    def ends(self) -> tuple[Any, Any]:
-        return self.values[0], self.values[-1]
 
     def __contains__(self, value: Any) -> bool:
         return value in self.values
@@ -83,11 +80,13 @@ class Space:
         return {name: ranges[0] for name, ranges in found.items() if ranges}
 
     def varies(self, optimizer: str) -> bool:
-        return any(isinstance(each, Interval) or len(each.values) > 1 for each in self.under(optimizer).values())
+        return any(len(each.values) > 1 for each in self.under(optimizer).values())
 
-    def corners(self, optimizer: str) -> list[dict[str, Any]]:
-        """Each range's first value, and each one's last."""
-        return [{name: each.ends[end] for name, each in self.under(optimizer).items()} for end in (0, 1)]
+    def samples(self, optimizer: str) -> list[dict[str, Any]]:
+        """Settings that between them hold every listed value, and both ends of every interval."""
+        ranges = self.under(optimizer)
+        count = max((len(each.values) for each in ranges.values()), default=1)
+        return [{name: each.values[at % len(each.values)] for name, each in ranges.items()} for at in range(count)]
 
 
 def check_search(job: Job, runs: list[Run]) -> None:
@@ -115,7 +114,12 @@ def space_of(job: Job, run: Run) -> Space:
         require_taker(key, {f"{method.title}.search": method})
     fixed = {*job.given, *marks(run.label), *method.fixed}
     return Space(
-        {key: _by_optimizer(key, each) for key, each in (declared | given).items() if key not in fixed}, {*given}
+        {
+            key: _by_optimizer(key, each)
+            for key, each in (declared | dict(sorted(given.items()))).items()
+            if key not in fixed
+        },
+        {*given},
     )
 
 

@@ -123,6 +123,7 @@ def test_the_edge_of_a_range(each, inside, at_edge):
         ("--tune 2 --search enrgy=0.1..0.2", "Did you mean 'energy'"),
         ("--tune 2 --search energy=0..1", "Write 0.0..1.0"),
         ("--tune 2 --search energy=0.5..1.5", "energy must be"),
+        ("--tune 2 --search energy=0.5,n/a,0.9", "energy must be"),
         ("--tune 2 --search lr=0.1..0.2 --set lr=0.1", "Leave one of them out"),
         ("--tune 2 --search gpm=0.1..0.2", "ranges by setting"),
     ],
