@@ -15,9 +15,15 @@ if TYPE_CHECKING:
     from avalanche_ext.methods.plus.plus import OSNPlus, STILPlus
     from avalanche_ext.methods.stil.stil import STIL
     from avalanche_ext.methods.wsn import WSN
+    from avalanche_ext.rivals.cuber import CUBER
+    from avalanche_ext.rivals.dfgp import DFGP
+    from avalanche_ext.rivals.sgp import SGP
+    from avalanche_ext.rivals.supsup import SupSup
+    from avalanche_ext.rivals.trgp import TRGP
     from avalanche_ext.serving.module import load
 
 __all__ = ["GPM", "ONE", "OSN", "STIL", "WSN", "ContinualStrategy", "OSNPlus", "STILPlus", "load", "register_layer"]
+__all__ += ["CUBER", "DFGP", "SGP", "TRGP", "SupSup"]
 
 _HOMES = {
     "STIL": "methods.stil.stil",
@@ -27,6 +33,7 @@ _HOMES = {
     "GPM": "methods.gpm",
     "WSN": "methods.wsn",
     "ONE": "methods.one",
+    **{name: f"rivals.{name.lower()}" for name in ("TRGP", "CUBER", "SGP", "DFGP", "SupSup")},
     "ContinualStrategy": "hosts.strategy",
     "load": "serving.module",
     "register_layer": "inspection.layers",

@@ -37,6 +37,7 @@ Flag = Annotated[bool, FLAG]
 Count = Annotated[int, COUNT]
 CountOrZero = Annotated[int, whole("a whole number, at least 0", lambda value: value >= 0)]
 Amount = Annotated[float, number("at least 0", lambda value: 0 <= value < math.inf)]
+Positive = Annotated[float, POSITIVE]
 Share = Annotated[float, SHARE]
 ShareOrZero = Annotated[float, number("in [0, 1]", lambda value: 0 <= value <= 1)]
 SharePerLayer = Annotated[

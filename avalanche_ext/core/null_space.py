@@ -16,13 +16,24 @@ MIN_PACKED, MAX_PACKED = 50_000, 2**21
 
 
 class NullSpace:
-    """The null space of `basis` (groups, width, k). A `transposed` weight has a column per output, not a row."""
+    """The null space of `basis` (groups, width, k). A `transposed` weight has a column per output, not a row.
 
-    def __init__(self, basis: Tensor, transposed: bool = False) -> None:
+    Along further, `damped` directions, `project` removes only the share `damping`.
+    """
+
+    def __init__(
+        self, basis: Tensor, transposed: bool = False, damped: Tensor | None = None, damping: Tensor | float = 1
+    ) -> None:
         self.transposed = transposed
         self.groups, self.width, rank = basis.shape
-        self._is_complement = 2 * rank > self.width
-        vectors = _complement(precise(basis)).to(basis.dtype).to(basis.device) if self._is_complement else basis
+        damped = basis[..., :0] if damped is None else damped
+        shares = torch.as_tensor(damping).to(basis).expand_as(damped[:, 0])[:, None]
+        kept = (damped * (1 - shares).sqrt())[..., (shares < 1).any(0)[0]]
+        self._is_complement = 2 * (rank + damped.shape[-1]) > self.width + kept.shape[-1]
+        vectors = torch.cat([basis, damped * shares.sqrt()], dim=-1) if damped.numel() else basis
+        if self._is_complement:
+            free = _complement(precise(torch.cat([basis, damped], dim=-1)))
+            vectors = torch.cat([free.to(basis.dtype).to(basis.device), kept], dim=-1)
         self._lead = () if self.groups == 1 else (self.groups,)
         self.vectors, self._dtype = vectors.shape[-1], vectors.dtype
         self._into, self._back = _multiplier(vectors), _multiplier(vectors.mT)

@@ -36,7 +36,7 @@ class InputGram:
         variance that does not come from their positions.
         """
         groups, count, width = rows.shape
-        self.device, self._count = rows.device, self._count + count
+        self.device, self._count, self._shape = rows.device, self._count + count, (groups, width)
         self._sum += sum(precise(block).sum(1) for block in rows.split(BLOCK, dim=1))
         self._between_samples += between_samples
         self._rows.append(rows)
@@ -77,7 +77,19 @@ class InputGram:
         """The fewest directions that leave at most the energy `unprotected` (groups, 1) of R outside of themselves
         and of the basis `outside`.
         """
-        return self._leading(lambda values: values.flip(-1).cumsum(-1).flip(-1) > unprotected, outside)[1]
+        return self._leading(lambda values: values.flip(-1).cumsum(-1).flip(-1) > precise(unprotected), outside)[1]
+
+    def empty_basis(self) -> Tensor:
+        return torch.zeros(*self._shape, 0, device=self.device)
+
+    def energy_along(self, basis: Tensor) -> Tensor:
+        """‖R b‖² for each direction b of `basis`, as (groups, k)."""
+        directions = precise(basis)
+        if self._gram is not None:
+            energies = (directions * (self._gram @ directions)).sum(1).clamp(min=0)
+        else:
+            energies = torch.stack([(block @ directions).square().sum(1) for block in self._blocks()]).sum(0)
+        return energies.to(basis.dtype).to(basis.device)
 
     def strongest(self, count: int) -> Tensor:
         """The top eigenvectors (groups, width, r). There are fewer than `count` if the inputs span fewer."""

@@ -4,13 +4,25 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from avalanche_ext.core import rounding
 from avalanche_ext.core.batched import equal_names
 from avalanche_ext.core.tree import Values
 from avalanche_ext.inspection.attributes import Attributes
 from avalanche_ext.inspection.tensors import NamedTensors, copy_of
 from avalanche_ext.serving.finished import FinishedTasks, Outline, Visit
 from avalanche_ext.serving.router import Router
-from avalanche_ext.store.encodings import Anchor, Anchored, Encoding, Exact, Masked, Rounded, Shared, Sum
+from avalanche_ext.store.encodings import (
+    Anchor,
+    Anchored,
+    Encoding,
+    Exact,
+    Masked,
+    Rounded,
+    Shared,
+    Sum,
+    rounded,
+    unmasked,
+)
 from avalanche_ext.store.tasks import Encodings, Store
 
 
@@ -39,6 +51,12 @@ class Draft:
         """Makes `value` the weight that every task reads. This task adds `plus` to it."""
         self._shared[name] = value
         self._encodings[name] = Shared(name) if plus is None else Sum(plus, Shared(name))
+
+    def keep_on_grid(self, name: str, value: Tensor, step: float) -> None:
+        encoding = rounded(None, value, rounding.pack(value.cpu(), step), None)
+        earlier = (unmasked(kept[name]) for kept in self.store.tasks.values() if name in kept)
+        same = (each for each in earlier if isinstance(each, Rounded) and vars(each) == vars(encoding))
+        self._encodings[name] = next(same, encoding)
 
     def keep_masks(self, masks: Values, fall_back: bool) -> int:
         self._masks = self.store.masks.with_task(self._label, masks)

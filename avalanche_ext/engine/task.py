@@ -1,6 +1,6 @@
 """The task in progress, as a method's parts see it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from avalanche_ext.core.devices import uploaded
 from avalanche_ext.core.seeding import private_randomness
+from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.attempt import Attempt
 from avalanche_ext.engine.draft import Draft
@@ -87,6 +88,15 @@ class CurrentTask:
         if of is None:
             return Trial(self._heads.copy(self.label, values or {}), self.passes, self.data)
         return Trial(self.draft.finished.copy(of, values or {}), replace(self.passes, task=of), self.data)
+
+    def layer_inputs(self, names: Collection[str], samples: int) -> Iterator[tuple[str, InputGram]]:
+        """What each of these weights multiplies, on some of the task's samples. They come one at a time."""
+        return self.trial().grams(names, samples)
+
+    def gradients(self, names: Collection[str], samples: int) -> Values:
+        """Of the mean loss on some of the task's samples, in evaluation mode. The live model is not touched."""
+        found = self.trial().gradients(names, samples)
+        return {name: self.passes.mean_over_processes(gradient) for name, gradient in found.items()}
 
     def fits(self, other: int) -> bool:
         """Whether a finished task's network can take this task's inputs.
@@ -249,6 +259,12 @@ class CurrentTask:
         """Makes `value` the weight that every task reads."""
         is_live = value.data_ptr() == self.tensors[name].data_ptr()
         self.draft.keep_shared(name, value.detach().clone() if is_live else value.detach())
+
+    def keep_on_grid(self, name: str, value: Tensor, step: float) -> None:
+        """Stores a tensor whose entries are small multiples of `step`, in a few bits each, and once for all the tasks
+        that have the same.
+        """
+        self.draft.keep_on_grid(name, value, step)
 
     def keep_masks(self, masks: Values, fall_back: bool = False) -> int:
         """The task reads these tensors where their masks are set. Elsewhere it reads zero or, with `fall_back`, their

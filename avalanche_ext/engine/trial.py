@@ -123,3 +123,16 @@ class Trial:
         """The Gram matrices of the current task's inputs to the weights `names`, one at a time to save memory."""
         chosen = torch.randperm(len(self._data.dataset))[:samples]
         return collect_grams(self.tensors, names, self.run, lambda: self._data.batches_of(chosen, MAX_GRAM_BATCH))
+
+    @torch.enable_grad()
+    def gradients(self, names: Collection[str], samples: int) -> dict[str, Tensor]:
+        weights, rows = [self.tensors[name].requires_grad_() for name in names], 0
+        sums = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
+        with torch.backends.cudnn.flags(enabled=False):  # Its recurrent layers have no gradient in evaluation mode.
+            for batch in self._data.batches(samples, MAX_BATCH, with_gradients=True) if weights else ():
+                loss, rows = self._passes.loss(batch, self._passes.outputs(batch)), rows + row_count(batch)
+                for total, gradient in zip(
+                    sums, torch.autograd.grad(loss, weights, materialize_grads=True), strict=True
+                ):
+                    total.add_(gradient.nan_to_num(0, 0, 0), alpha=row_count(batch))
+        return {name: total / rows for name, total in zip(names, sums, strict=True)}

@@ -17,6 +17,7 @@ class Entry(NamedTuple):
 
 _BASELINES = "avalanche_ext.experiments.baselines"
 _OURS = {"stil": "STIL", "osn": "OSN", "stil+": "STILPlus", "osn+": "OSNPlus", "gpm": "GPM", "wsn": "WSN", "one": "ONE"}
+_OURS |= {kind.lower(): kind for kind in ("TRGP", "CUBER", "SGP", "DFGP", "SupSup")}
 _OTHERS = "Naive EWC LwF GEM AGEM Replay DER SI MAS PackNet PNN"
 STRATEGIES = {
     **{name: Entry(f"avalanche_ext.{kind}") for name, kind in _OURS.items()},
@@ -62,7 +63,7 @@ MODELS = {
     "tiny-imagenet-net": Entry("avalanche_ext.models.tiny_imagenet_net"),
 }
 
-PAPERS = ["stil-paper", "osn-paper"]
+PAPERS = ["stil-paper", "osn-paper", "gpm-paper"]
 PROTOCOLS = ["quick", "paper", *PAPERS]
 
 

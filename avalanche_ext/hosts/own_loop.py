@@ -37,6 +37,7 @@ class OwnLoopHost(AvalancheHost):
         self._engine, self._steps, self._steps_taken = engine, steps, 0
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._leader: Optimizer | None = None  # the first to move in this step
+        self._stepping: Optimizer | None = None  # while the parts update or constrain its weights
         self._moved: set[int] = set()  # the parameters that have moved in it
         self._names_before = {id(p): engine.heads.rename(n) for n, p in engine.heads.model.named_parameters()}
         self._held = list(engine.heads.model.parameters())  # so that no other tensor gets one of their ids
@@ -45,7 +46,7 @@ class OwnLoopHost(AvalancheHost):
     def optimizer(self) -> Any:
         """Until the user's has taken a step, the strategy's groups stand in. Its type would mislead the parts."""
         own = self.strategy.optimizer
-        return self._leader or SimpleNamespace(param_groups=own.param_groups, state=own.state)
+        return self._stepping or self._leader or SimpleNamespace(param_groups=own.param_groups, state=own.state)
 
     @property
     def position(self) -> tuple[int, int]:
@@ -64,7 +65,7 @@ class OwnLoopHost(AvalancheHost):
 
     @property
     def rate_share(self) -> float:
-        group = self.optimizer.param_groups[0]
+        group = (self._leader or self.optimizer).param_groups[0]
         first = float(group.get("initial_lr", 0))  # Torch's schedulers note it.
         return float(group["lr"]) / first if first else 1
 
@@ -111,12 +112,14 @@ class OwnLoopHost(AvalancheHost):
                         term * (1 if (scale := getattr(optimizer, "grad_scale", None)) is None else scale)
                     ).sum().backward()
             engine.run(Part.constrain_gradient)
+            self._stepping = optimizer
             engine.run(Part.before_update)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer in self._optimizers:
             with torch.autocast(self._engine.runner.device.type, enabled=False), torch.no_grad():
                 self._engine.run(Part.constrain_step)
+                self._stepping = None
                 self._engine.run(Part.after_step)
 
     def _trains_our_model(self, optimizer: Optimizer) -> bool:

@@ -94,7 +94,8 @@ class ContinualStrategy(PickledByPublicName, LearntTasks, Hosting, Loop, Templat
             if "__init__" not in vars(cls):
                 cls.__init__ = _taking(cls.plugin_type)(_calling_base_of(cls))  # type: ignore[method-assign]
             if cls.__doc__:  # so that `help` shows every argument
-                common = inspect.cleandoc(ContinualStrategy.__doc__ or "").partition("\n\n")[2]
+                base = next(base for base in cls.__mro__[1:] if issubclass(base, ContinualStrategy) and base.__doc__)
+                common = inspect.cleandoc(base.__doc__ or "").partition("\n\n")[2]
                 cls.__doc__ = f"{inspect.cleandoc(cls.__doc__)}\n\n{common}"
         super().__init_subclass__(**kwargs)
 

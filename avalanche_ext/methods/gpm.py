@@ -22,6 +22,8 @@ from avalanche_ext.methods.stil.projection import OrthogonalSteps
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class GPMArguments(Arguments):
+    """`GPM` describes them."""
+
     energy: SharePerLayer = 0.95
     energy_step: EnergyStep = 0
     centred: Flag = True
@@ -36,8 +38,11 @@ class GPMPlugin(GPMArguments, MethodPlugin):
     search, additions = {"energy": "0.7..0.99"}, CENTRED_ENERGY
 
     def parts(self) -> list[Part]:
-        bases = Bases(self.energy, self.energy_step, self.basis_samples, self.centred)
-        return [FrozenNorms(), bases, OrthogonalSteps(bases), FitStatistics(), RefreshStatistics()]
+        return [FrozenNorms(), *self.projection(), FitStatistics(rounded=True), RefreshStatistics()]
+
+    def projection(self) -> list[Part]:
+        """The parts that grow the bases and constrain the steps. A projection method of your own overrides this."""
+        return [bases := Bases(self), OrthogonalSteps(bases)]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -4,13 +4,13 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from avalanche_ext.arguments import POSITIVE, Amount, Count, check_fields
+from avalanche_ext.arguments import Amount, Count, Positive, check_fields
 from avalanche_ext.core.batched import clone_all, copy_all
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.core.tree import Values
@@ -21,8 +21,6 @@ from avalanche_ext.errors import require
 from avalanche_ext.inspection.attributes import is_watched
 from avalanche_ext.inspection.nests import Nest, map_tensors, row_count, take_rows, tensors_in
 from avalanche_ext.methods.osn.masks import Subnetworks
-
-MixupAlpha = Annotated[float, POSITIVE]
 
 
 @torch.no_grad()
@@ -62,7 +60,7 @@ class FlatMinima(Part):
 
     rho: Amount = 0.05
     mixup_weight: Amount = 0.1
-    mixup_alpha: MixupAlpha = 20.0
+    mixup_alpha: Positive = 20.0
     ascent_every: Count = 1
     subnetworks: Subnetworks | None = None  # whose masks the ascent keeps to
     on_first_task: bool = True

@@ -45,7 +45,7 @@ class KeptDirections(Part):
 
     def encode(self, task: CurrentTask) -> None:
         with private_randomness(task.store.device):
-            for name, inputs in task.trial().grams(task.names(Role.LAYER), self.samples):
+            for name, inputs in task.layer_inputs(task.names(Role.LAYER), self.samples):
                 if (directions := strongest_directions(inputs, self.count)).numel():
                     task.draft.keep_anchor(name, _anchor(task, name, task.tensors[name], directions))
 

@@ -42,7 +42,7 @@ class OldInputs(Part):
         return null_space_of(inputs, self.energy, whole, transposed)
 
     def after_storing(self, task: CurrentTask) -> None:
-        for name, inputs in task.trial().grams(task.names(Role.LAYER), self.samples):
+        for name, inputs in task.layer_inputs(task.names(Role.LAYER), self.samples):
             variances = self.state["variances"].setdefault(name, [])
             if self.centred and variances:
                 usual = precise(torch.stack(variances).mean(0))

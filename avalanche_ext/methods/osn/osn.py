@@ -50,11 +50,11 @@ We depart from the paper, or fill its gaps, as follows:
 from dataclasses import dataclass
 from typing import Annotated
 
-from avalanche_ext.arguments import SHARE, Amount, Count, CountOrZero, Flag, Share, ShareOrZero, or_none
+from avalanche_ext.arguments import SHARE, Amount, Count, CountOrZero, Flag, Positive, Share, ShareOrZero, or_none
 from avalanche_ext.engine.part import Part
 from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
 from avalanche_ext.hosts.strategy import ContinualStrategy
-from avalanche_ext.methods.osn.flat_minima import FlatMinima, MixupAlpha
+from avalanche_ext.methods.osn.flat_minima import FlatMinima
 from avalanche_ext.methods.osn.kept_directions import KeptDirections
 from avalanche_ext.methods.osn.masks import MASK_SEARCH, SharedSubnetworks, capacity
 from avalanche_ext.methods.osn.null_space import OldInputs
@@ -73,7 +73,7 @@ class OSNArguments(Arguments):
     kept_directions: CountOrZero = 16
     rho: Amount = 0.05
     mixup_weight: Amount = 0.1
-    mixup_alpha: MixupAlpha = 20.0
+    mixup_alpha: Positive = 20.0
     ascent_every: Count = 1
 
 

@@ -18,14 +18,14 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from avalanche_ext.arguments import POSITIVE, Amount, Count, Flag, KeptSamples, Share, ShareOrZero, or_none
+from avalanche_ext.arguments import POSITIVE, Amount, Count, Flag, KeptSamples, Positive, Share, ShareOrZero, or_none
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.errors import require
 from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
 from avalanche_ext.hosts.strategy import ContinualStrategy
 from avalanche_ext.methods.one import FreshStart
-from avalanche_ext.methods.osn.flat_minima import FlatMinima, MixupAlpha
+from avalanche_ext.methods.osn.flat_minima import FlatMinima
 from avalanche_ext.methods.osn.masks import Subnetworks
 from avalanche_ext.methods.osn.partition import Partition
 from avalanche_ext.methods.plus.backward_transfer import (
@@ -121,7 +121,7 @@ class OSNPlusArguments(Arguments):
     shared_fraction: ShareOrZero = 1.0
     rho: Amount = 0.05
     mixup_weight: Amount = 0.1
-    mixup_alpha: MixupAlpha = 20.0
+    mixup_alpha: Positive = 20.0
     ascent_every: Count = 1
 
 

@@ -1,15 +1,15 @@
-"""Algorithm 2: the directions that finished tasks' inputs take at each layer. GPM uses it too.
+"""Algorithm 2: the directions that finished tasks' inputs take at each layer. GPM and its successors use it too.
 
 A basis has the shape (groups, inputs, k). `groups` is 1 except in grouped convolutions.
 """
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from avalanche_ext.arguments import number
 from avalanche_ext.core.batched import as_numbers
@@ -24,61 +24,82 @@ EnergyStep = Annotated[float, number("in [0, 1)", lambda value: 0 <= value < 1)]
 CENTRED_ENERGY: dict[str, dict[str, Any]] = {"centred": {"centred": False}}
 
 
-def new_basis(inputs: InputGram, energy: float, centred: bool, known: Tensor | None = None) -> Tensor:
-    """The fewest directions that, together with the `known` ones, hold the share `energy` of the inputs R.
+class BasisSettings(Protocol):
+    energy: float | Sequence[float]
+    energy_step: float
+    centred: bool
+    basis_samples: int
 
-    They span the subspace of Eq. 16, and come from the SVD of R (Eq. 17), or of R - R B Bᵀ (Eq. 19). The mean of R can
-    fill that share alone. So if `centred`, what is left open is measured against the variance of R, and not ‖R‖².
+
+def unprotected_energy(inputs: InputGram, energy: float, centred: bool) -> Tensor:
+    """Eq. 18 and 20: what the bases may leave open of the inputs R, if they are to hold the share `energy`.
+
+    The mean of R can fill that share alone. So if `centred`, the rest is measured against the variance, and not ‖R‖².
     """
-    whole = inputs.variance if centred else inputs.energy
-    return inputs.basis(unprotected=(1 - energy) * whole, outside=known)  # Eq. 18 and 20
+    return (1 - energy) * (inputs.variance if centred else inputs.energy)
 
 
 class Bases(Part):
-    """`state["bases"][weight]` lists b_1, b_2, ..., one per experience, and `state["tasks"]` says whose each is.
+    """Grows each layer's basis after every task, by the `energy`, `energy_step`, `centred` and `basis_samples` of the
+    plugin that it is given.
 
-    b_j holds only what task j added. With `keep_subspaces`, `state["subspaces"][weight][j]` holds all that it uses.
-    Those only choose which part of B opens, and protect nothing, so 8 bits are enough for them.
+    `state["bases"][weight]` lists b_1, b_2, ..., one per experience, and `state["tasks"]` says whose each is. b_j holds
+    only what task j added. With `keep_subspaces`, `state["subspaces"][weight][j]` holds all that it uses. Those only
+    choose which part of B opens, and protect nothing, so 8 bits are enough for them.
 
     Tasks share no head, so `state["heads"][j][weight]` has the bases of task j's own, for when it is trained further.
     """
 
-    def __init__(
-        self,
-        energy: float | Sequence[float],
-        energy_step: float,
-        samples: int,
-        centred: bool,
-        keep_subspaces: bool = False,
-    ) -> None:
-        self.energy = [energy] if isinstance(energy, int | float) else list(energy)
-        self.energy_step, self.samples, self.centred = energy_step, samples, centred
+    def __init__(self, settings: BasisSettings, keep_subspaces: bool = False) -> None:
+        self.energy = [settings.energy] if isinstance(settings.energy, int | float) else list(settings.energy)
+        self.energy_step, self.samples, self.centred = settings.energy_step, settings.basis_samples, settings.centred
         self.keep_subspaces = keep_subspaces
         self.state = {"bases": {}, "tasks": [], "heads": {}}
 
+    def grow(self, inputs: InputGram, known: Tensor, unprotected: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The directions that a task adds to the `known` ones, so that at most `unprotected` of its inputs' energy lies
+        outside. They span the subspace of Eq. 16, and come from the SVD of R - R B Bᵀ (Eq. 17 and 19).
+
+        Override it to choose others, or to return beside them what `needs` is to give for this task.
+        """
+        return inputs.basis(unprotected, outside=known), None
+
     def after_storing(self, task: CurrentTask) -> None:
         names, rise = task.matrices(Role.LAYER, Role.HEAD), self.energy_step * len(self.state["tasks"])
-        for name, inputs in task.trial().grams(names, self.samples):
+        for name, inputs in task.layer_inputs(names, self.samples):
             energy = min(1.0, self.energy[min(names.index(name), len(self.energy) - 1)] + rise)
-            known = self.protecting(name, task.label)
-            added = new_basis(inputs, energy, self.centred, known)
+            unprotected, known = unprotected_energy(inputs, energy, self.centred), self.protecting(name, task.label)
             if task.role(name) == Role.HEAD:
-                head = self.state["heads"].setdefault(task.label, {})
+                head, added = self.state["heads"].setdefault(task.label, {}), inputs.basis(unprotected, known)
                 head[name] = added if known is None else torch.cat([known, added], dim=-1)
                 continue
+            old = inputs.empty_basis() if known is None else known
+            added, needs = self.grow(inputs, old, unprotected.to(old.dtype).to(old.device))
             self.state["bases"].setdefault(name, []).append(added)
+            if needs is not None:
+                by_task = self.state.setdefault("needs", {}).setdefault(name, {})
+                by_task[task.label] = needs + self.needs(name).get(task.label, 0)
             if self.keep_subspaces and known is not None and not task.returning:
                 subspaces = self.state.setdefault("subspaces", {}).setdefault(name, {})
-                subspaces[task.label] = in_8_bits(new_basis(inputs, energy, self.centred))
+                subspaces[task.label] = in_8_bits(inputs.basis(unprotected))
         self.state["tasks"].append(task.key)
         for parts in self.state["bases"].values():
             if len(parts) < len(self.state["tasks"]):  # This task never called the layer.
                 parts.append(parts[0][..., :0].clone())
 
-    def basis(self, name: str, without: Collection[int] = ()) -> Tensor:
-        """B = [b_1, b_2, ...] (Eq. 21), leaving out what the tasks `without` added."""
+    def basis(self, name: str, without: Collection[int] = (), where: Tensor | None = None) -> Tensor:
+        """B = [b_1, b_2, ...] (Eq. 21), leaving out what the tasks `without` added. Or its directions `where` a mask of
+        the shape (groups, k) is set.
+        """
         parts = zip(self.state["tasks"], self.state["bases"][name], strict=False)
-        return torch.cat([part[..., :0] if task in without else part for task, part in parts], dim=-1)
+        basis = torch.cat([part[..., :0] if task in without else part for task, part in parts], dim=-1)
+        return basis if where is None else (basis * where[:, None])[..., where.any(0)]
+
+    def needs(self, name: str) -> dict[int, Tensor]:
+        """By task, the number that `grow` gave each direction of B, as (groups, k). Later directions have 0."""
+        count = sum(part.shape[-1] for part in self.state["bases"][name])
+        kept = self.state.get("needs", {}).get(name, {})
+        return {task: pad(own, (0, count - own.shape[-1])) for task, own in kept.items()}
 
     def added_by(self, name: str, task: int) -> Tensor:
         return self.basis(name, without=set(self.state["tasks"]) - {task})
@@ -95,8 +116,8 @@ class Bases(Part):
     def forget(self, task: int) -> None:
         """Later tasks rely on the directions that a task added, so only those of the latest tasks open again."""
         self.state["heads"].pop(task, None)
-        for subspaces in self.state.get("subspaces", {}).values():
-            subspaces.pop(task, None)
+        for by_task in (*self.state.get("subspaces", {}).values(), *self.state.get("needs", {}).values()):
+            by_task.pop(task, None)
         owners = self.state["tasks"] = [None if owner == task else owner for owner in self.state["tasks"]]
         while owners and owners[-1] is None:
             owners.pop()

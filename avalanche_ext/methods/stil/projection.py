@@ -1,92 +1,49 @@
-"""Eq. 6 and 7: steps that stay out of the bases B of earlier tasks' inputs. GPM uses them too.
+"""Eq. 6 and 7: steps that stay out of the bases B of earlier tasks' inputs. GPM and its successors use them too.
 
     gradient ← gradient - gradient B Bᵀ     (Eq. 6)
     W ← W - η gradient                      (Eq. 7, by the user's optimizer)
 
-So the shared W B Bᵀ never changes, and neither does the layer's output for an input that lies in B. A STIL task may
-move in a part of B while it trains, but transfer.py takes that movement out of the shared weight when the task ends.
+So the shared W B Bᵀ never changes, and neither does the layer's output for an input that lies in B. A task may move in
+a part of B while it trains. That movement is taken out of the shared weight when the task ends, and stored with it.
 """
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from avalanche_ext.core.devices import precise
-from avalanche_ext.core.null_space import NullSpace
+from avalanche_ext.core import rounding
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.part import Part, RoomWarning
 from avalanche_ext.engine.task import CurrentTask
-from avalanche_ext.inspection.layers import is_transposed
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.stil.bases import Bases
-from avalanche_ext.methods.stil.detector import SimilarTasks
-from avalanche_ext.methods.stil.fast_projection import ProjectedInputs, inputs_are_cheaper
+from avalanche_ext.methods.stil.constraint import Constraint, ProjectedWeight, as_rows
+from avalanche_ext.store.encodings import Sum, rounded
 
-# A direction opens if its squared cosines with the nearest tasks' subspaces sum to more than this.
-MIN_OVERLAP = 0.01
-
-
-class ProjectedWeight:
-    """One layer's weight, and the null space of B that it may move in."""
-
-    def __init__(
-        self, weight: nn.Parameter, start: Tensor, null_space: NullSpace, layer: nn.Module, by_gradient: bool
-    ) -> None:
-        self.weight, self.null_space, self.start = weight, null_space, start
-        self.by_gradient, is_cheaper = by_gradient, inputs_are_cheaper(layer, null_space)
-        self.inputs = ProjectedInputs(layer, null_space) if by_gradient and is_cheaper else None
-
-    def before_backward(self) -> None:
-        if self.inputs is not None:
-            self.inputs.project_next_backward()
-
-    def project_gradient(self) -> None:
-        """Eq. 6."""
-        is_done = self.inputs is not None and self.inputs.were_projected()
-        if self.by_gradient and not is_done and self.weight.grad is not None:
-            self.weight.grad.copy_(self.null_space.project(self.weight.grad))
-
-    @torch.no_grad()
-    def project_distance(self) -> None:
-        """Projects the sum of the task's steps, since Adam, weight decay and penalties leave the null space."""
-        torch.add(self.start, self.null_space.project(self.weight - self.start), out=self.weight)
-
-    def release(self) -> None:
-        if self.inputs is not None:
-            self.inputs.release()
-
-
-def split_basis(basis: Tensor, subspaces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Orthonormal bases of the part of `basis` that `subspaces` reach, and of the rest."""
-    if not subspaces or not basis.shape[-1]:
-        return basis[..., :0], basis
-    reach = precise(basis).mT @ precise(torch.cat(list(subspaces), dim=-1))
-    overlaps, vectors = torch.linalg.eigh(reach @ reach.mT)
-    vectors, reached = precise(basis) @ vectors, overlaps > MIN_OVERLAP
-    counts = reached.sum(-1).tolist()  # for each group
-    inside = (vectors * reached[:, None])[..., basis.shape[-1] - max(counts) :]
-    rest = (vectors * ~reached[:, None])[..., : basis.shape[-1] - min(counts)]
-    return inside.to(basis.dtype).to(basis.device), rest.to(basis.dtype).to(basis.device)
+BITS_PER_WEIGHT = 4
 
 
 class OrthogonalSteps(Part):
-    """Projects every step of every layer. Two things can leave a part of B unprotected.
-
-    The task may move in the subspaces of the tasks that `detector` chose, and keeps that movement to itself.
-    `opened[weight]` is that part of B. With `open_similar`, the bases that similar tasks added are not protected at
-    all, so movement there reaches the shared weight.
+    """Holds every step of every layer to its `constraint`, under any optimizer, and stores the shared weights and the
+    task's corrections. From `begin` on, `starts` has the first values of the weights that it constrains.
     """
 
     roles, treatment = (Role.LAYER,), "projected"
     takes_thawed_tensors = True
     moves_finished_tasks = True  # B holds only the share ε of their inputs.
 
-    def __init__(self, bases: Bases, detector: SimilarTasks | None = None, open_similar: bool = False) -> None:
-        self.bases, self.detector, self.open_similar = bases, detector, open_similar
+    def __init__(self, bases: Bases) -> None:
+        self.bases = bases
         self.projected: dict[str, ProjectedWeight] = {}
         self._room = RoomWarning("They no longer learn. Lower `energy`, or widen the model.")
+
+    def constraint(self, task: CurrentTask, name: str) -> Constraint:
+        """Override this to say how a layer's weight may move. It is asked at the task's first step."""
+        return Constraint(closed=self.bases.basis(name))
+
+    def rows(self, task: CurrentTask, name: str, tensor: Tensor) -> Tensor:
+        """A tensor of that weight's shape, as (groups, outputs, inputs)."""
+        return as_rows(task.tensors.modules[owner(name)], tensor, self.bases.state["bases"][name][0])
 
     def begin(self, task: CurrentTask) -> None:
         for name in task.matrices(Role.LAYER, *[Role.HEAD] * task.returning) if self.bases.state["tasks"] else ():
@@ -103,8 +60,11 @@ class OrthogonalSteps(Part):
         """Sets up the projection. The task's first step does that for all."""
         if self.starts and not self.projected:
             self.projected = {name: self._projected(task, name) for name in self.starts}
-            fullness = self.bases.fullness(task.store)
-            self._room.check(task.label, {name: share for name, share in fullness.items() if name not in self.opened})
+            constraints = {name: weight.constraint for name, weight in self.projected.items()}
+            closed = {name for name, each in constraints.items() if each.own is None and each.damped is None}
+            self._room.check(
+                task.label, {n: share for n, share in self.bases.fullness(task.store).items() if n in closed}
+            )
         for weight in self.projected.values():
             weight.before_backward()
 
@@ -112,47 +72,69 @@ class OrthogonalSteps(Part):
         for weight in self.projected.values():
             weight.project_gradient()
 
+    def before_update(self, task: CurrentTask) -> None:
+        for weight, _ in self._damped(task):
+            weight.before_update()
+
     def constrain_step(self, task: CurrentTask) -> None:
-        if self._steps_leave_null_space or self._frozen:
-            self._project_distances(task)
+        for weight, rate in self._damped(task):
+            weight.damp_step(task.optimizer, rate)
+        for weight in self.projected.values() if self._steps_leave_null_space else ():
+            if not weight.damps_steps:
+                weight.project_distance()
+        if self._frozen:
+            task.tensors.assign(self._frozen)
 
     def after_epoch(self, task: CurrentTask) -> None:
-        self._project_distances(task)
+        for weight in self.projected.values():
+            weight.project_distance()
+        task.tensors.assign(self._frozen)
 
     def finish(self, task: CurrentTask) -> None:
         if not task.step:  # Weights that were loaded had no backward pass.
             self.before_backward(task)
-        self._project_distances(task)
+        OrthogonalSteps.after_epoch(self, task)
         for weight in self.projected.values():
             weight.release()
 
     def encode(self, task: CurrentTask) -> None:
+        """A correction is rounded, and added to the one that the task started with."""
+        new = {
+            name: weight.correction() for name, weight in self.projected.items() if weight.constraint.own is not None
+        }
+        budget = sum(32 + part.numel() * BITS_PER_WEIGHT // 8 for part in new.values())
+        packed = rounding.pack_within(new, rounding.choose_steps(new, budget), budget)
         for name in task.names(Role.LAYER):
-            task.keep_shared(name, task.tensors[name])
+            weight, inherited = task.tensors[name].detach(), task.inherited(name)
+            own = inherited.own if isinstance(inherited, Sum) else None
+            shared = weight - new.get(name, 0) - (0 if own is None else task.store.value(own))
+            task.draft.keep_shared(
+                name, shared, rounded(own, weight, packed[name], task.label) if packed.get(name) else own
+            )
+        self.release()  # Finding the new bases needs the memory.
 
     def release(self) -> None:
         for weight in self.projected.values():
             weight.release()
         self.projected = {}
         self.starts: Values = {}
-        self.opened: Values = {}
         self._frozen: Values = {}
 
     def _projected(self, task: CurrentTask, name: str) -> ProjectedWeight:
-        found, layer = self.detector, task.tensors.modules[owner(name)]
-        unprotected = found.similar.get(owner(name), ()) if found and self.open_similar else ()
-        protected = self.bases.protecting(name, task.label, without=unprotected)
-        assert protected is not None
-        chosen = found.chosen.get(owner(name), ()) if found else ()
-        opened, closed = split_basis(protected, [self.bases.subspace(name, other) for other in chosen])
-        if opened.numel():
-            self.opened[name] = opened
-        # With all of B closed, little of the gradient is left, and Adam would scale that up to a whole step along the
-        # old inputs' unprotected rest. So there it sees the whole gradient, and its step is projected.
-        by_gradient, null_space = self._is_sgd or name in self.opened, NullSpace(closed, is_transposed(layer))
-        return ProjectedWeight(task.tensors.parameters[name], self.starts[name], null_space, layer, by_gradient)
+        of_head = self.bases.protecting(name, task.label) if task.role(name) == Role.HEAD else None
+        constraint = self.constraint(task, name) if of_head is None else Constraint(closed=of_head)
+        if constraint.damped is None:
+            # With all of B closed, little of the gradient is left, and Adam would scale that up to a whole step along
+            # the old inputs' unprotected rest. So there it sees the whole gradient, and its step is projected.
+            by_gradient = self._is_sgd or constraint.own is not None
+        else:
+            by_gradient = not self._steps_leave_null_space and type(constraint).extra_step is Constraint.extra_step
+        layer = task.tensors.modules[owner(name)]
+        return ProjectedWeight(task.tensors.parameters[name], self.starts[name], constraint, layer, by_gradient)
 
-    def _project_distances(self, task: CurrentTask) -> None:
-        for weight in self.projected.values():
-            weight.project_distance()
-        task.tensors.assign(self._frozen)
+    def _damped(self, task: CurrentTask) -> list[tuple[ProjectedWeight, float]]:
+        """The weights whose steps are damped, and that the optimizer now in turn moves, each with its rate."""
+        if not (damped := [weight for weight in self.projected.values() if weight.damps_steps]):
+            return []
+        rates = {id(p): float(group["lr"]) for group in task.optimizer.param_groups for p in group["params"]}
+        return [(weight, rates[id(weight.weight)]) for weight in damped if id(weight.weight) in rates]

@@ -12,13 +12,13 @@ Algorithm 3, for each task. Each step names Avalanche's hook, and then the file 
    Keep a sample of the task (line 2), and find the similar earlier tasks at each layer (Algorithm 1, line 7).
 2. before_training_exp -> transfer.py: choose_start
    Start from a similar task's weights and head.
-3. before_backward -> projection.py: before_backward
+3. before_backward -> projection.py: before_backward, and transfer.py: constraint
    Set up the projection out of the part of B that this task may not move in. The rest is its own subspace (line 6).
 4. before_backward -> transfer.py: shape_loss
    Where a task is similar, add Eq. 9's second term to the loss (lines 8 to 11).
 5. after_backward -> projection.py and transfer.py: constrain_gradient
    Remove the gradient's component in the protected bases (Eq. 6). The optimizer then steps (Eq. 7).
-6. after_training_exp -> transfer.py: encode, and bases.py: after_storing
+6. after_training_exp -> projection.py: encode, and bases.py: after_storing
    Store the task's residual, and add its bases to B (line 15; Algorithm 2, Eq. 16 to 21).
 
 Only the paper's appendix was available, and it cites Eq. 6, 7, 9, 10 and 11 without printing them. These five and the
@@ -67,8 +67,7 @@ from avalanche_ext.methods.stil.bases import CENTRED_ENERGY, Bases, EnergyStep
 from avalanche_ext.methods.stil.batch_norm import FrozenNorms, RefreshStatistics
 from avalanche_ext.methods.stil.detector import THRESHOLDS, SimilarTasks
 from avalanche_ext.methods.stil.early_stopping import EarlyStopping, HoldOut
-from avalanche_ext.methods.stil.projection import OrthogonalSteps
-from avalanche_ext.methods.stil.transfer import SimilarityLoss, StartFromSimilarTasks, TaskResidual
+from avalanche_ext.methods.stil.transfer import SimilarityLoss, StartFromSimilarTasks, StepsNearSimilarTasks
 
 SIMILARITY_RULE = Rule("'calibrated' or 'printed'", lambda value: value in list(THRESHOLDS))
 
@@ -106,9 +105,9 @@ class STILPlugin(STILArguments, MethodPlugin):
         judging = self.similarity_threshold, self.similarity_rule, self.layer_wise
         detector = SimilarTasks(self.kept_samples, *judging, self.top_k, self.compared_tasks)
         start = StartFromSimilarTasks(detector, self.transfer_head)
-        bases = Bases(self.energy, self.energy_step, self.basis_samples, self.centred, keep_subspaces=self.top_k > 0)
-        steps = OrthogonalSteps(bases, detector, self.open_similar)
-        parts = [FrozenNorms(), detector, start, bases, steps, TaskResidual(steps), FitStatistics(rounded=True)]
+        bases = Bases(self, keep_subspaces=self.top_k > 0)
+        steps = StepsNearSimilarTasks(bases, detector, self.open_similar)
+        parts = [FrozenNorms(), detector, start, bases, steps, FitStatistics(rounded=True)]
         if self.similarity_loss:
             parts.append(SimilarityLoss(steps, detector, self.similarity_loss))
         if self.patience:

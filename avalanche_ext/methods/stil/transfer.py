@@ -7,19 +7,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from avalanche_ext.core import rounding
+from avalanche_ext.core.devices import precise
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.task import CurrentTask
-from avalanche_ext.inspection.layers import is_transposed
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
+from avalanche_ext.methods.stil.bases import Bases
+from avalanche_ext.methods.stil.constraint import Constraint
 from avalanche_ext.methods.stil.detector import SimilarTasks
 from avalanche_ext.methods.stil.projection import OrthogonalSteps
-from avalanche_ext.store.encodings import Sum, rounded
 
 # Eq. 9's term costs as much as many training steps, and its gradient turns slowly.
 REFRESH_EVERY = 32
-BITS_PER_WEIGHT = 4
+# A direction opens if its squared cosines with the nearest tasks' subspaces sum to more than this.
+MIN_OVERLAP = 0.01
 
 
 class StartFromSimilarTasks(Part):
@@ -57,7 +58,7 @@ def similarity_loss(weight: Tensor, basis: Tensor, subspaces: Sequence[Tensor]) 
 class SimilarityLoss(Part):
     """Adds Eq. 9's term. It reads only W B, so its gradient lies in B, and moves a weight only where B is open."""
 
-    def __init__(self, steps: OrthogonalSteps, detector: SimilarTasks, weight: float) -> None:
+    def __init__(self, steps: "StepsNearSimilarTasks", detector: SimilarTasks, weight: float) -> None:
         self.steps, self.detector, self.weight = steps, detector, weight
 
     def release(self) -> None:
@@ -101,39 +102,44 @@ class SimilarityLoss(Part):
         values = []
         for name, parts in self._terms.items():
             projected, basis = self.steps.projected[name], self.steps.bases.basis(name)
-            weight = projected.weight.detach().requires_grad_(name in self.steps.opened or self.steps.open_similar)
+            weight = projected.weight.detach().requires_grad_(
+                projected.constraint.own is not None or self.steps.open_similar
+            )
             values.append(self.weight * similarity_loss(projected.null_space.oriented(weight), basis, parts))
             if weight.requires_grad:
                 self._gradients[name] = projected.null_space.project(torch.autograd.grad(values[-1], weight)[0])
         self._value = torch.stack(values).sum().detach()
 
 
-class TaskResidual(Part):
-    """Splits each weight's change when the task ends. The part outside B joins the shared weight. The part inside B is
-    rounded and stored with this task alone, so no earlier task reads it.
+def split_basis(basis: Tensor, subspaces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Orthonormal bases of the part of `basis` that `subspaces` reach, and of the rest."""
+    if not subspaces or not basis.shape[-1]:
+        return basis[..., :0], basis
+    reach = precise(basis).mT @ precise(torch.cat(list(subspaces), dim=-1))
+    overlaps, vectors = torch.linalg.eigh(reach @ reach.mT)
+    vectors, reached = precise(basis) @ vectors, overlaps > MIN_OVERLAP
+    counts = reached.sum(-1).tolist()  # for each group
+    inside = (vectors * reached[:, None])[..., basis.shape[-1] - max(counts) :]
+    rest = (vectors * ~reached[:, None])[..., : basis.shape[-1] - min(counts)]
+    return inside.to(basis.dtype).to(basis.device), rest.to(basis.dtype).to(basis.device)
+
+
+class StepsNearSimilarTasks(OrthogonalSteps):
+    """The task may move in the subspaces of the tasks that `detector` chose, and keeps that residual to itself.
+
+    With `open_similar`, the bases that similar tasks added are not protected at all, so movement there reaches the
+    shared weight.
     """
 
-    def __init__(self, steps: OrthogonalSteps) -> None:
-        self.steps = steps
+    def __init__(self, bases: Bases, detector: SimilarTasks, open_similar: bool) -> None:
+        super().__init__(bases)
+        self.detector, self.open_similar = detector, open_similar
 
-    def encode(self, task: CurrentTask) -> None:
-        parents = {name: kept.own for name in task.names(Role.LAYER) if isinstance(kept := task.inherited(name), Sum)}
-        inside = {}
-        for name, basis in self.steps.opened.items():
-            oriented = torch.t if is_transposed(task.tensors.modules[owner(name)]) else torch.detach
-            change = oriented(task.tensors[name] - self.steps.starts[name])
-            component = (_rows(change, basis) @ basis @ basis.mT).reshape(change.shape).to(change.dtype)
-            inside[name] = oriented(component).contiguous()
-        budget = sum(32 + part.numel() * BITS_PER_WEIGHT // 8 for part in inside.values())
-        packed = rounding.pack_within(inside, rounding.choose_steps(inside, budget), budget)
-        for name in task.names(Role.LAYER):
-            weight, residual = task.tensors[name], parents.get(name)
-            shared = weight - inside.get(name, 0) - (0 if residual is None else task.store.value(residual))
-            if packed.get(name):
-                residual = rounded(residual, weight, packed[name], task.label)
-            if residual is not None:
-                task.draft.keep_shared(name, shared, plus=residual)
-        self.steps.release()  # Finding the new bases needs the memory.
+    def constraint(self, task: CurrentTask, name: str) -> Constraint:
+        unprotected = self.detector.similar.get(owner(name), ()) if self.open_similar else ()
+        subspaces = [self.bases.subspace(name, other) for other in self.detector.chosen.get(owner(name), ())]
+        opened, closed = split_basis(self.bases.basis(name, without=unprotected), subspaces)
+        return Constraint(closed, own=opened)
 
 
 def _rows(weight: Tensor, basis: Tensor) -> Tensor:

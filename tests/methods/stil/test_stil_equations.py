@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from avalanche_ext.core.null_space import NullSpace
-from avalanche_ext.methods.stil.bases import new_basis
+from avalanche_ext.methods.stil.bases import unprotected_energy
+from avalanche_ext.methods.stil.constraint import Constraint, ProjectedWeight
 from avalanche_ext.methods.stil.detector import calibrated_distance, printed_rule, wasserstein
-from avalanche_ext.methods.stil.projection import ProjectedWeight
 from avalanche_ext.methods.stil.transfer import similarity_loss
 from tests.helpers import gram_of, orthonormal, seeds
 
@@ -23,7 +23,8 @@ def test_bases_equal_those_of_a_direct_svd(seed, samples, energy, centred, offse
     known = torch.zeros(14, 0)
     for _ in range(2):
         rows = offset + (torch.randn(samples, 14) * 0.7 ** torch.arange(14)) @ orthonormal(14, 14)
-        found, rows = new_basis(gram_of(rows), energy, centred, known[None])[0], rows.double()
+        inputs, rows = gram_of(rows), rows.double()
+        found = inputs.basis(unprotected_energy(inputs, energy, centred), known[None])[0]
         outside = rows - (rows @ known.double()) @ torch.linalg.pinv(known.double())  # Eq. 19
         _, values, vectors = torch.linalg.svd(outside, full_matrices=False)
         allowed = (1 - energy) * (rows - centred * rows.mean(0)).square().sum()
@@ -45,7 +46,7 @@ def test_the_calibrated_distance_is_steady_in_few_dimensions(dimensions):
 def test_projecting_inputs_or_the_gradient_gives_the_same_step(batch, width, rank):
     layer, basis, x = nn.Linear(width, 100), orthonormal(width, rank), torch.randn(batch, width, requires_grad=True)
     plain = torch.autograd.grad(layer(x).square().sum(), [layer.weight, layer.bias, x])
-    projected = ProjectedWeight(layer.weight, layer.weight.detach().clone(), NullSpace(basis[None]), layer, True)
+    projected = ProjectedWeight(layer.weight, layer.weight.detach().clone(), Constraint(basis[None]), layer, True)
     projected.before_backward()
     layer(x).square().sum().backward()
     projected.project_gradient()
