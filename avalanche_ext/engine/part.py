@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
+from difflib import get_close_matches
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
@@ -110,6 +111,7 @@ class PartList:
             name = type(part).__name__
             if not isinstance(part, Part):
                 raise InputError(f"{part!r} is no Part. Avalanche's plugins go in `plugins`.")
+            _require_known_phases(type(part))
             if name in self._parts:
                 raise InputError(f"The method has a {name} already. Set that one through the method's arguments.")
             for needed in vars(part).values():
@@ -146,6 +148,14 @@ class PartList:
         """A part that `states` lacks starts blank."""
         for name, part in self._parts.items():
             part.state = map_leaves(states.get(name, self.blank_states.get(name, {})))
+
+
+def _require_known_phases(kind: type[Part]) -> None:
+    """A misspelt phase would never run, and nothing would show that."""
+    unused = [name for name, own in vars(Part).items() if callable(own) and getattr(kind, name) is own]
+    for name in (name for name in dir(kind) if callable(getattr(kind, name)) and not hasattr(Part, name)):
+        if name[0] != "_" and (meant := get_close_matches(name, unused, n=1, cutoff=0.9)):
+            raise InputError(f"{kind.__name__}.{name} is no phase, and would never run. Did you mean {meant[0]}?")
 
 
 class RoomWarning:

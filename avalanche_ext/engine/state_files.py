@@ -47,6 +47,12 @@ class StateFiles:
                     "nothing, save under another name, then load this file and learn your new tasks again. Or pass "
                     "overwrite=True, which drops the other writer's changes."
                 )
+            is_unseen = not overwrite and found not in (None, digest) and path not in self.seen
+            if is_unseen and (lost := sorted(_names_in(path) - _names(tree))):
+                raise InputError(
+                    f"{path} holds the task {lost[0]!r}, which this strategy lacks, so nothing was saved. Call load() "
+                    "before you learn more tasks, or save under another name. Or pass overwrite=True, which drops it."
+                )
             if next_side.exists() and digest_in(next_side) == digest_in(path, "samples"):  # The last save was killed.
                 next_side.replace(side)
             if side_content is not None:
@@ -60,6 +66,18 @@ class StateFiles:
                 next_side.unlink(missing_ok=True)
             else:
                 next_side.replace(side)
+
+
+def _names(tree: dict[str, Any]) -> set[str]:
+    """Only tasks with names count. Numbered ones come again whenever a script is run again."""
+    return {task["name"] for task in tree.get("finished", {}).get("tasks", {}).values() if task.get("name")}
+
+
+def _names_in(path: Path) -> set[str]:
+    try:
+        return _names(load_tree(path, torch.device("cpu"))[1])
+    except StateFileError:  # A damaged file has no task to lose.
+        return set()
 
 
 def with_samples(training: dict[str, Any], path: Path, device: torch.device) -> dict[str, Any]:

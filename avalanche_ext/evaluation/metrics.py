@@ -1,6 +1,7 @@
+import math
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +11,7 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 
 from avalanche_ext.datasets.experiences import task_labels
+from avalanche_ext.errors import require
 from avalanche_ext.evaluation import scores
 from avalanche_ext.evaluation.transfer import Transfer, trains_separate_networks, transfer_of
 from avalanche_ext.inspection.accuracy import Accuracy
@@ -19,7 +21,7 @@ from avalanche_ext.inspection.targets import Targets
 _HOW_TO_GET_FWT = {
     Transfer.ZERO_SHOT: "FWT is left out. For it, evaluate the whole stream before training, and after each task.",
     Transfer.VS_ONE: "FWT is left out: with a head per task it is the gain over separate networks. For it, train ONE "
-    "first, and pass its metrics' when_learnt() as ContinualMetrics(separate_accuracies=...).",
+    "on all tasks, and pass its metrics' when_learnt() as ContinualMetrics(separate_accuracies=...).",
 }
 
 
@@ -50,6 +52,11 @@ class ContinualMetrics(PluginMetric):
         score: Callable[[Any, Any], Any] | None = None,
     ) -> None:
         super().__init__()
+        if separate_accuracies is not None:
+            values = list(separate_accuracies) if isinstance(separate_accuracies, Iterable) else [math.inf]
+            is_valid = all(each is None or (math.isfinite(each) if score else 0 <= each <= 1) for each in values)
+            require(is_valid, "separate_accuracies", separate_accuracies, "a list of accuracies from 0 to 1")
+            separate_accuracies = values
         self.stream, self.separate_accuracies, self.score = stream, separate_accuracies, score
         self.reset()
 

@@ -10,9 +10,12 @@ from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
 
 from avalanche_ext.core.seeding import seed_globals
+from avalanche_ext.datasets.batches import read
 from avalanche_ext.errors import InputError
 from avalanche_ext.experiments import baselines, catalog
 from avalanche_ext.experiments.augmentation import Augmentation
+from avalanche_ext.experiments.own_heads import with_head_per_task
+from avalanche_ext.experiments.planning import variant_name
 from avalanche_ext.experiments.run_data import Stream
 from avalanche_ext.experiments.schedules import schedule_plugins
 from avalanche_ext.experiments.settings import Run
@@ -50,8 +53,14 @@ def build_model(run: Run, stream: Stream) -> nn.Module:
     if (is_pretrained or run.model in catalog.MODELS) and run.heads == "per-task":
         assert isinstance(model, nn.Sequential)
         return MultiHead(model[:-1], cast(nn.Linear, model[-1]).in_features, stream.classes)
-    is_baseline = family is not None and not hasattr(run.method.make, "plugin_type")
-    return baselines.giving_logits(model) if is_baseline else model
+    if hasattr(run.method.make, "plugin_type"):
+        return model
+    model = model if family is None else baselines.giving_logits(model)
+    # A function may make one of our strategies, which needs no heads, but takes them too.
+    if run.heads == "per-task" and run.scenario == "task" and len(stream.task_labels) > 1:
+        (x, *_), *_ = read(stream.train[0].dataset.eval(), torch.zeros(2, dtype=torch.long), 2)
+        return with_head_per_task(model, x)
+    return model
 
 
 def _named_model(name: str, width: float, stream: Stream) -> nn.Module:
@@ -117,5 +126,6 @@ def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
         arguments["seed"] = run.seed
     try:
         return make(**arguments, **run.options)
-    except (TypeError, InputError) as error:
-        raise InputError(f"Cannot build {run.label}: {error} Check its arguments.") from None
+    except (TypeError, ValueError, AssertionError) as error:  # Avalanche checks arguments by assertions.
+        given = variant_name(run.strategy, run.options)
+        raise InputError(f"Cannot build {given}: {str(error).rstrip('.')}. Check its arguments.") from None

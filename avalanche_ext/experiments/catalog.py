@@ -72,7 +72,9 @@ def resolve(kind: str, name: str, known: dict[str, Entry]) -> Callable[..., Any]
         sys.path.append(str(Path.cwd()))
     try:
         return pkgutil.resolve_name(known[name].path if name in known else name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except AttributeError as error:
+        raise InputError(f"Cannot import the {kind} {name} ({error}). Check its spelling.") from None
+    except (ImportError, ValueError) as error:
         raise InputError(f"Cannot import the {kind} {name} ({error}). Write it as package.module.name.") from None
 
 

@@ -165,6 +165,8 @@ def _tune(job: Job, checked: Checked, command: str) -> tuple[Tuned, Tuned]:
     best = {label: settings for label, search in searches.items() if (settings := search.winner()) is not None}
     if untuned := sorted({run.label for run in plan_runs(job)} - best.keys()):
         _say(f"Not tuned, because no setting is left to vary, or every trial failed: {', '.join(untuned)}.")
+    for label, settings in best.items():
+        _say(f"{label} won with {searches[label].described(settings)}.")
     results.write_results(job.folder / TUNING, records, command, best=best)
     return best, {
         label: {"tuned": True, "trials": len(searches[label].trials), "at_edge": searches[label].at_edge(settings)}

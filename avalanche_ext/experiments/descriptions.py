@@ -6,7 +6,7 @@ from dataclasses import MISSING, dataclass, fields
 from functools import cache
 from typing import Any
 
-from avalanche_ext.errors import require
+from avalanche_ext.errors import InputError, require
 from avalanche_ext.experiments import catalog
 
 # SupervisedTemplate's arguments and ours, which the job sets itself or which no file can hold.
@@ -40,6 +40,8 @@ def describe(name: str) -> Description:
 @cache
 def _describe(make: Any) -> Description:
     kind = getattr(make, "func", make)  # A partial is described by its class.
+    if hasattr(kind, "parts") and hasattr(kind, "before_backward"):
+        raise InputError(f"{kind.__name__} is a plugin. Name the ContinualStrategy whose plugin_type it is.")
     known = {catalog.resolve("strategy", name, catalog.STRATEGIES): name for name in catalog.STRATEGIES}
     bases = getattr(kind, "__mro__", ())
     inits = [inspect.unwrap(base.__init__) for base in bases[:-1]] or [kind]

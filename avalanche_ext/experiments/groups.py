@@ -28,8 +28,9 @@ class Group:
 
 
 def stream_name(record: Record) -> str:
-    scenario = record["settings"].get("scenario")
-    return f"{record['benchmark']} ({scenario})" if scenario else record["benchmark"]
+    """A user's own files go by their name."""
+    name, scenario = str(record.get("data_name", record["benchmark"])), record["settings"].get("scenario")
+    return f"{name} ({scenario})" if scenario else name
 
 
 def group_runs(records: Sequence[Record], own_names: Mapping[str, str] | None = None) -> list[Group]:

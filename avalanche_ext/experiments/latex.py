@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from avalanche_ext.experiments import tables
 from avalanche_ext.experiments.groups import Group
@@ -10,7 +11,8 @@ from avalanche_ext.text import printable
 
 LONGEST_UNBROKEN_NAME = 14
 NOTE = r"% Needs \usepackage{booktabs}"
-LOWER_IS_BETTER = ("forgetting", "train_seconds", "inference_bytes", "training_bytes", "cap", "peak_memory")
+LOWER_IS_BETTER = ("forgetting", "train_seconds", "inference_bytes", "training_bytes", "cap")
+NO_BEST = ("peak_memory",)  # On a CPU, rows differ in it by less than two runs of one row do.
 _ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -33,17 +35,19 @@ def latex(groups: Sequence[Group], reference: str | None, keys: Sequence[str] | 
     cells = [_cells(block, groups, reference, keys) for block in blocks.values()]
     names = list(dict.fromkeys((group.strategy, title(group, groups)) for group in groups))
     head = ["Strategy", *(heading for headings, _ in cells for heading in headings)]
-    absent = ["--"] * len(keys)
-    body = [[_escaped(name[1]), *(cell for _, rows in cells for cell in rows.get(name, absent))] for name in names]
     is_long = max(len(title) for _, title in names) > LONGEST_UNBROKEN_NAME
-    first = f"p{{{6 if len(blocks) == 1 else 11}em}}" if is_long else "l"
+    first, ragged = (f"p{{{8 if len(blocks) == 1 else 13}em}}", r"\raggedright ") if is_long else ("l", "")
+    body = [
+        [ragged + _escaped(name[1]), *(cell for own, rows in cells for cell in rows.get(name, ["--"] * len(own)))]
+        for name in names
+    ]
     return "\n".join(
         [
             NOTE,
             r"{\footnotesize\setlength{\tabcolsep}{4pt}%",
             rf"\begin{{tabular}}{{@{{}}{first}{'r' * (len(head) - 1)}@{{}}}}",
             r"\toprule",
-            *(_benchmark_headings(list(blocks), len(keys)) if len(blocks) > 1 else []),
+            *(_benchmark_headings(list(blocks), [len(own) for own, _ in cells]) if len(blocks) > 1 else []),
             _line(head),
             r"\midrule",
             *map(_line, body),
@@ -66,24 +70,28 @@ def _cells(
     block: Sequence[Group], groups: Sequence[Group], reference: str | None, keys: Sequence[str]
 ) -> tuple[list[str], dict[tuple[str, str], list[str]]]:
     """One benchmark's headings, and its cells by row. Means that are printed alike share the best place."""
+    keys = [key for key in keys if key not in tables.COLUMNS or any(group.values(key) for group in block)] or keys
     head, *body = (row[1:] for row in tables.rows(block, reference, keys, for_paper=True))
     shown = [list(map(_escaped, row)) for row in body]
     for column, key in enumerate(keys):
         measured = [at for at, group in enumerate(block) if key in tables.COLUMNS and group.values(key)]
         means = {at: float(body[at][column].split()[0]) for at in measured}
         best = (min if key in LOWER_IS_BETTER else max)(means.values(), default=None)
-        is_comparable = len(means) > 1 and (key != "fwt" or len(tables.fwt_definitions(block)) == 1)
+        is_comparable = (
+            len(means) > 1 and key not in NO_BEST and (key != "fwt" or len(tables.fwt_definitions(block)) == 1)
+        )
         for at in (at for at, mean in means.items() if mean == best and is_comparable):
             shown[at][column] = rf"\textbf{{{shown[at][column]}}}"
     names = ((group.strategy, title(group, groups)) for group in block)
     return list(map(_escaped, head)), dict(zip(names, shown, strict=True))
 
 
-def _benchmark_headings(blocks: Sequence[tuple[str, str]], width: int) -> list[str]:
+def _benchmark_headings(blocks: Sequence[tuple[str, str]], widths: Sequence[int]) -> list[str]:
     has_several = len({protocol for _, protocol in blocks}) > 1
     names = [f"{benchmark}, {protocol}" if has_several else benchmark for benchmark, protocol in blocks]
-    rules = (rf"\cmidrule(l){{{2 + at * width}-{1 + (at + 1) * width}}}" for at in range(len(blocks)))
-    return [_line(["", *(rf"\multicolumn{{{width}}}{{c}}{{{_escaped(name)}}}" for name in names)]), "".join(rules)]
+    spans = [rf"\multicolumn{{{width}}}{{c}}{{{_escaped(name)}}}" for name, width in zip(names, widths, strict=True)]
+    rules = (rf"\cmidrule(l){{{start}-{end - 1}}}" for start, end in pairwise(accumulate(widths, initial=2)))
+    return [_line(["", *spans]), "".join(rules)]
 
 
 def _line(cells: Sequence[str]) -> str:

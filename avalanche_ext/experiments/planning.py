@@ -15,6 +15,7 @@ from avalanche_ext.experiments.descriptions import Description, describe
 from avalanche_ext.experiments.settings import Job, Run, Shared, Training
 
 MAX_RUNS = 10_000
+_RANGE_HINT = " (a sweep takes a list with commas, and only --search takes a range)"
 # A row is measured against separate networks that agree with it in these.
 SAME_NETWORK = ("model", "width", "epochs", "lora_rank", "image_size")
 
@@ -158,7 +159,7 @@ def _typed(key: str, value: Any, default: Any) -> Any:
     """
     value = parse_value(value) if isinstance(value, str) and not isinstance(default, str) else value
     is_misplaced = isinstance(value, str) and isinstance(default, int | float)
-    require(not is_misplaced, key, value, "a number, true, false or none")
+    require(not is_misplaced, key, value, "a number, true, false or none" + _RANGE_HINT * (".." in str(value)))
     return value
 
 

@@ -1,11 +1,12 @@
 """What `--tune` may try for a row: the optimizer's ranges, then those of the class, then the user's."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from avalanche_ext.errors import InputError, require
+from avalanche_ext.errors import InputError, require, unknown
 from avalanche_ext.experiments.config_files import parse_value
 from avalanche_ext.experiments.planning import marks, require_taker, takes
 from avalanche_ext.experiments.settings import Job, Run
@@ -40,6 +41,9 @@ class Interval:
     def __contains__(self, value: Any) -> bool:
         return type(value) in ((int,) if self.is_whole else (int, float)) and self.low <= value <= self.high
 
+    def __str__(self) -> str:
+        return f"{self.low}..{self.high}"
+
     def rounded(self, value: float) -> float:
         """To about a fiftieth of the range, so that a person can type it."""
         size = value if self.is_logarithmic else self.high - self.low
@@ -58,6 +62,9 @@ class Choices:
 
     def __contains__(self, value: Any) -> bool:
         return value in self.values
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self.values))
 
     def is_edge(self, value: Any) -> bool:
         are_numbers = all(type(each) in (int, float) for each in (value, *self.values))
@@ -96,6 +103,8 @@ def check_search(job: Job, runs: list[Run]) -> None:
     for key, ranges in job.search.items():
         if key not in methods and key in {*job.set, *job.sweep}:
             raise InputError(f"{key} has a range to search, and also a value to use. Leave one of them out.")
+        if key not in methods and isinstance(ranges, dict) and not set(ranges) <= set(OPTIMIZERS):
+            raise unknown("strategy in `search`:", key, methods)
         require(key not in methods or isinstance(ranges, dict), f"search.{key}", ranges, "ranges by setting")
         for name in ranges if key in methods else [key]:
             require_taker(name, {key: methods[key]} if key in methods else methods)
@@ -138,9 +147,11 @@ def _by_optimizer(key: str, written: Any) -> dict[str | None, Range]:
 def _parsed(key: str, written: Any) -> Range:
     name, values = f"The range of {key}", tuple(written) if isinstance(written, list | tuple) else (written,)
     require(bool(values), name, written, "LOW..HIGH, or a list of values")
-    if len(values) > 1 or not isinstance(values[0], str) or ".." not in values[0]:
+    if isinstance(written, tuple) and len(written) == 2 and all(type(end) in (int, float) for end in written):
+        values = (f"{written[0]}..{written[1]}",)
+    if len(values) > 1 or not isinstance(values[0], str) or not re.search(r"\.\.|^[\d.e-]*\d(-|:| to )\d", values[0]):
         return Choices(values)
-    low, high = map(parse_value, values[0].split("..", 1))
+    low, high = map(parse_value, values[0].partition("..")[::2])
     are_numbers = all(type(end) in (int, float) for end in (low, high)) and "..." not in values[0]
     require(are_numbers and low < high, name, values[0], "LOW..HIGH, with the smaller number first")
     if (interval := Interval(low, high)).is_whole and high - low == 1:

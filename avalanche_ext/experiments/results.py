@@ -30,6 +30,7 @@ def _blank(run: Run) -> Record:
     named = {"strategy": run.label, "benchmark": run.benchmark, "seed": run.seed, "settings": run.settings()}
     named |= {"arguments": run.arguments, "version": VERSION, "key": run.key}
     named |= {"title": run.method.title, "family": run.method.family, "additions": run.method.additions}
+    named |= {"data_name": Path(run.data).resolve().name} if run.data and run.benchmark in ("folder", "texts") else {}
     return {**named, "status": "finished", "accuracy_matrix": None, **dict.fromkeys(FIGURES)}
 
 

@@ -178,4 +178,5 @@ def all_at_once(experiences: list[Any]) -> Any:
 def _like(experience: Any, dataset: Any) -> DatasetExperience:
     part = DatasetExperience(dataset=dataset)
     part.task_labels, part.classes_in_this_experience = task_labels(experience), classes(experience)
+    part.benchmark = getattr(experience, "benchmark", None)  # Avalanche's confusion matrix asks for it.
     return part

@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 from avalanche_ext.experiments.groups import Group, differences, group_runs
 from avalanche_ext.experiments.planning import is_tuned, variant_name
 from avalanche_ext.experiments.results import FIGURES, Record, is_finished, is_separate
-from avalanche_ext.experiments.titles import additions, borrows_router, title
+from avalanche_ext.experiments.titles import additions, borrows_router, has_one_head, title
 from avalanche_ext.text import aligned, printable
 
 # Heading, the factor from the stored figure, and decimals.
@@ -97,7 +97,7 @@ def _setup(group: Group) -> str:
     settings = run["settings"]
     if "optimizer" not in settings or settings.get("strategy") == "prototypes":
         return UNDEFINED
-    remarks = ["one head"] * (settings.get("heads") == "one") + ["our router"] * borrows_router(run)
+    remarks = ["one head"] * has_one_head(run) + ["our router"] * borrows_router(run)
     remarks += ["untuned"] * (not is_tuned(run))
     return ", ".join([f"{settings['optimizer']} {settings.get('lr')}", *remarks])
 

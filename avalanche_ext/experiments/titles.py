@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from avalanche_ext.evaluation.transfer import Transfer
 from avalanche_ext.experiments import catalog
 from avalanche_ext.experiments.descriptions import describe
 from avalanche_ext.experiments.groups import Group
@@ -32,6 +33,10 @@ def title(group: Group, groups: Sequence[Group], with_protocol: bool = False) ->
     name = group.own_name or (_title(group) if len(namesakes) == 1 or strategy in catalog.STRATEGIES else strategy)
     notes = variant.split(",") if variant and not group.own_name else []
     notes += [] if group.own_name else additions(group)
+    firsts = [next(iter(other.runs.values())) for other in (group, *groups) if other.benchmark == group.benchmark]
+    notes += ["one head"] * (
+        has_one_head(firsts[0]) and not all(map(has_one_head, firsts)) and "heads=one" not in notes
+    )
     if with_protocol and len({other.protocol for other in groups}) > 1 and group.protocol:
         notes.append(group.protocol)
     if borrows_router(next(iter(group.runs.values()))) and "router" not in name.lower():
@@ -70,3 +75,10 @@ def borrows_router(run: Record) -> bool:
     settings = run["settings"]
     is_ours = (run.get("family") or settings.get("strategy")) in ("stil+", "osn+", "router")
     return ("task_found" in run or bool(settings.get("options", {}).get("infer_task"))) and not is_ours
+
+
+def has_one_head(run: Record) -> bool:
+    """One head for all tasks is the harder problem. A model of the user's may have it whatever the settings say."""
+    settings = run["settings"]
+    is_measured = run.get("fwt_definition") == Transfer.ZERO_SHOT and len(run["accuracy_matrix"]) > 1
+    return settings.get("heads") == "one" or (is_measured and "heads" in settings)

@@ -72,6 +72,13 @@ class Search:
         error = stdev(leads) / math.sqrt(len(leads)) if len(leads) > 1 else 0
         return first.settings if first.settings == self._own and fmean(leads) <= error + 1e-9 else best.settings
 
+    def described(self, settings: Settings) -> str:
+        """Each value, with the range that it came from."""
+        ranges = self._space.under(settings.get("optimizer", self._optimizer))
+        return ", ".join(
+            f"{key}={value} (of {ranges[key]})" for key, value in settings.items() if ranges[key].values[1:]
+        )
+
     def at_edge(self, settings: Settings) -> list[str]:
         ranges = self._space.under(settings.get("optimizer", self._optimizer))
         return [key for key, value in settings.items() if ranges[key].is_edge(value)]

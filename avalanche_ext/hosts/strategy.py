@@ -1,6 +1,7 @@
 """A strategy is Avalanche's SupervisedTemplate, our faster loop, and a method's plugin."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import InitVar, dataclass
@@ -89,6 +90,7 @@ class ContinualStrategy(PickledByPublicName, LearntTasks, Hosting, Loop, Templat
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         if "plugin_type" in vars(cls):
+            _warn_of_missing_dataclass(cls.plugin_type)
             for name in {*DESCRIPTION, *getattr(cls, "__dataclass_fields__", ())} - vars(cls).keys():
                 setattr(cls, name, _OfPlugin(name))
             if "__init__" not in vars(cls):
@@ -177,6 +179,13 @@ class _OfPlugin:
 
     def __get__(self, strategy: Any, kind: Any) -> Any:
         return getattr(kind.plugin_type if strategy is None else strategy.method, self.name)
+
+
+def _warn_of_missing_dataclass(plugin_type: type[MethodPlugin]) -> None:
+    """Without the decorator, its arguments would only be constants."""
+    declared = [name for name, kind in inspect.get_annotations(plugin_type).items() if "ClassVar" not in str(kind)]
+    if declared and "__init__" not in vars(plugin_type):
+        warnings.warn(f"{plugin_type.__name__} needs @dataclass(kw_only=True) to take {declared[0]}.", stacklevel=3)
 
 
 def _calling_base_of(cls: Any) -> Callable[..., None]:

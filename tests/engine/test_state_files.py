@@ -13,7 +13,7 @@ from avalanche import training
 from avalanche.checkpointing import save_checkpoint
 from avalanche.training import plugins
 
-from avalanche_ext import STIL, STILPlus, load
+from avalanche_ext import ONE, STIL, STILPlus, load
 from avalanche_ext.core import palette
 from avalanche_ext.core.tree import map_leaves
 from avalanche_ext.errors import InputError
@@ -146,3 +146,20 @@ def test_a_penalty_goes_on_without_the_forgotten_head(penalty, forgotten):
     method.forget(forgotten)
     strategy.train(last)
     assert method.finished_tasks() == [1 - forgotten, 2]
+
+
+def test_a_file_that_was_never_loaded_keeps_its_named_tasks(tmp_path):
+    def saved(*tasks, **options):
+        strategy = build(ONE, small_model(heads=False), train_epochs=1)
+        for task in tasks:
+            strategy.learn(list(zip(*blobs(0), strict=True)), task)
+        strategy.save(tmp_path / "state", **options)
+
+    saved(0, 1)
+    saved("a")
+    saved("b", "a")
+    before = (tmp_path / "state").read_bytes()
+    with pytest.raises(InputError, match="holds the task 'a', which this strategy lacks"):
+        saved("b", "c")
+    assert (tmp_path / "state").read_bytes() == before
+    saved("c", overwrite=True)

@@ -47,7 +47,7 @@ def test_one_table_has_columns_for_each_benchmark_and_the_best_of_each_in_bold()
 
 def test_a_job_and_a_report_log_their_analyses_and_have_cap_and_peak_memory(compare, tmp_path, monkeypatch):
     monkeypatch.setattr(figures, "FIGURES", {"sensitivity": figures.sensitivity})
-    _, runs = compare("--strategies wsn --sweep density=0.1,0.5 --evaluate learnt --wandb project")
+    _, runs = compare("--strategies wsn --sweep density=0.1,0.5 --evaluate learnt --split validation --wandb project")
     assert runs[0]["cap"] < runs[1]["cap"] and all(10**8 < each["peak_memory"] < 10**11 for each in runs)
     flags = ["--out", str(tmp_path / "report"), "--columns", "cap", "peak_memory", "--wandb", "project"]
     assert main(["report", str(tmp_path / "out"), *flags]) == 0

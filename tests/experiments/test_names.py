@@ -26,7 +26,7 @@ class MinePlugin(MethodPlugin):
     mode: str = "soft"
 
     title, paper = "My method", "stil-paper"
-    search = {"alpha": "1.0..2.0"}
+    search = {"alpha": (1.0, 2.0)}
 
     def parts(self):
         return []
@@ -104,7 +104,7 @@ def test_a_users_method_has_its_arguments_search_title_and_paper(compare, tmp_pa
     status, (run,) = compare(f"--strategies {__name__}.Mine@mode=hard --tune 2")
     trials = json.loads((tmp_path / "out" / "tuning.json").read_text())["runs"]
     own, drawn = (trial["arguments"]["alpha"] for trial in trials if trial["strategy"] != "one")
-    assert status == 0 and own == 10 and 1 <= drawn <= 2
+    assert status == 0 and own == 10 and 1 < drawn < 2
     groups = group_runs([run])
     assert title(groups[0], groups) == "My method (mode=hard)"
     (planned,) = plan_runs(Job(benchmark="pmnist", protocol="paper", strategies=[f"{__name__}.Mine"]))

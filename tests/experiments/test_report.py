@@ -100,7 +100,7 @@ def test_figures_and_the_latex_table_give_rows_the_same_names(report, tmp_path, 
     assert report([run(name, 0, 0.5) for name in strategies], flags=["--rows", *rows]) == 0
     assert legends == ["OSN (rho=0, kept directions)", "Ours", "old.Method", "new.Method", "Other"]
     lines = (tmp_path / "table.tex").read_text().splitlines()
-    assert [line.partition(" & ")[0] for line in lines if " & " in line][1:] == legends
+    assert [line.partition(" & ")[0].removeprefix(r"\raggedright ") for line in lines if " & " in line][1:] == legends
 
 
 def test_the_row_osn_is_the_whole_method(report, tmp_path, monkeypatch):

@@ -5,12 +5,15 @@ from statistics import fmean
 
 import pytest
 from avalanche.training.plugins import EvaluationPlugin
+from torch import nn
 
 from avalanche_ext import GPM, ONE, STILPlus
+from avalanche_ext.errors import InputError
 from avalanche_ext.evaluation import ContinualMetrics
 from avalanche_ext.experiments import results, tables
 from avalanche_ext.experiments.baselines import Naive
 from avalanche_ext.experiments.groups import group_runs
+from avalanche_ext.experiments.titles import title
 from tests.helpers import FIXTURES, blob_stream, build, on_host, small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:No loggers")
@@ -33,7 +36,7 @@ def test_with_a_head_per_task_the_job_trains_separate_networks_once_for_all_rows
     assert "FWT (vs ONE)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("flags", ["--scenario domain --set router_size=50", "--model avalanche.models.SimpleMLP"])
+@pytest.mark.parametrize("flags", ["--scenario domain --set router_size=50", "--set heads=one"])
 def test_with_one_head_no_separate_networks_are_trained(flags, compare, tmp_path):
     _, runs = compare(f"--strategies naive {'one' * ('domain' in flags)} {flags}")
     assert runs[0]["fwt_definition"] == "zero-shot" and runs[0]["fwt"] is not None
@@ -89,3 +92,33 @@ def test_a_loop_with_one_head_has_the_zero_shot_figure(make, labels, capsys):
     assert measured(make, labels)[1]["FWT_definition"] == "zero-shot"
     assert "FWT" not in measured(make, labels, evaluates_first=False)[1]
     assert capsys.readouterr().err.count("evaluate the whole stream before training") == 1
+
+
+class Unusual(nn.Module):
+    """Its head is declared first, and is not its last step."""
+
+    def __init__(self, input_size, classes):
+        super().__init__()
+        self.last, self.first = nn.ModuleDict({"out": nn.Linear(30, classes)}), nn.Linear(input_size, 30)
+
+    def forward(self, x):
+        return self.last["out"](self.first(x.flatten(1)).relu()).log_softmax(1)
+
+
+def convolutional(classes):
+    return nn.Sequential(nn.Conv2d(1, 4, 1), nn.Conv2d(4, classes, 8), nn.Flatten())
+
+
+def test_baselines_get_a_head_per_task_on_a_users_model_or_their_row_says_that_they_did_not(compare):
+    rows = "naive lwf replay avalanche.training.Naive naive@heads=one"
+    _, (*runs, shared) = compare(f"--strategies {rows} --model {__name__}.Unusual --set lr=0.01 --epochs 3")
+    assert all(run["fwt_definition"] == "vs ONE" and run["acc"] > 0.75 for run in runs)
+    assert {run["inference_bytes"] - shared["inference_bytes"] > 4 * 300 for run in runs} == {True}
+    groups = group_runs(compare(f"--strategies naive wsn --model {__name__}.convolutional", out="other")[1])
+    assert [title(group, groups) for group in groups] == ["Naive (one head)", "WSN"]
+
+
+@pytest.mark.parametrize("given", [[90, 91], 0.9, ContinualMetrics().when_learnt])
+def test_separate_accuracies_that_cannot_be_meant_are_refused(given):
+    with pytest.raises(InputError, match="a list of accuracies from 0 to 1"):
+        ContinualMetrics(separate_accuracies=given)

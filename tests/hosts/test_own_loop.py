@@ -352,3 +352,18 @@ def test_one_network_refuses_to_thaw_a_layer_whose_old_inputs_it_never_saw():
     strategy.model[0].requires_grad_(True)
     with pytest.raises(InputError, match=r"0\.weight was frozen in the first experience"):
         strategy.train(second)
+
+
+@pytest.mark.parametrize("kind", [WSN, OSN, STIL, GPM])
+def test_a_layer_that_is_frozen_on_the_way_stays_as_it_is(kind):
+    strategy = build(kind, small_model(heads=False))
+    (x, y), layer = blobs(0), strategy.model[0]
+    with strategy.learning(TensorDataset(x, y), steps=60):
+        optimizer = torch.optim.Adam(strategy.model.parameters(), 0.01)
+        for step in range(60):
+            if step == 20:
+                before = layer.weight.requires_grad_(False).clone()
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(strategy.model(x), y).backward()
+            optimizer.step()
+    torch.testing.assert_close(strategy.export(0)[0].weight, before)

@@ -13,7 +13,7 @@ from avalanche.evaluation.metrics import accuracy_metrics
 from avalanche.models import MTSimpleMLP
 from avalanche.training.plugins import EvaluationPlugin, GDumbPlugin
 
-from avalanche_ext import OSN, STIL, STILPlus, load
+from avalanche_ext import OSN, STIL, ContinualStrategy, STILPlus, load
 from avalanche_ext.errors import InputError, UnsafeModelError
 from avalanche_ext.experiments.cli import main
 from avalanche_ext.parts import FlatMinima, Part
@@ -218,3 +218,17 @@ def test_a_host_stays_an_instance_of_its_class_and_its_copy_evaluates_alike(dupl
     twin = duplicate(strategy)
     assert isinstance(twin, training.Replay) and type(twin).__name__ == "Replay"
     assert twin.eval(benchmark.test_stream) == strategy.eval(benchmark.test_stream)
+
+
+def test_a_misspelt_phase_and_a_plugin_that_is_no_dataclass_are_named():
+    class Penalty(Part):
+        def shape_los(self, task): ...
+
+    with pytest.raises(InputError, match="Did you mean shape_loss"):
+        build(STILPlus, extra_parts=[Penalty()])
+
+    class Plain(MethodPlugin):
+        strength: float = 1
+
+    with pytest.warns(UserWarning, match="Plain needs @dataclass"):
+        type("Mine", (ContinualStrategy,), {"plugin_type": Plain})

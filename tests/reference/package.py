@@ -4,15 +4,20 @@ Only this file knows where the package keeps things. Each function yields what i
 """
 
 import random
+from dataclasses import fields
 
 import torch
 from avalanche.core import SupervisedPlugin
 
 from avalanche_ext import OSN, STIL
+from avalanche_ext.core import rounding
+from avalanche_ext.experiments.descriptions import describe
 from avalanche_ext.methods.osn import masks as subnetworks
 from avalanche_ext.methods.osn.fast_masks import SCORE_RANGE
 from avalanche_ext.methods.osn.null_space import OldInputs
+from avalanche_ext.methods.stil import projection
 from avalanche_ext.methods.stil.bases import Bases
+from avalanche_ext.store.encodings import Exact
 from tests.helpers import build, dataset, part_of, store_of, stream
 
 
@@ -32,12 +37,16 @@ def first_scores(density):
     return scores
 
 
-def osn(model, tasks, given, monkeypatch):
+def _without_shortcuts_or_chance(given, monkeypatch):
     monkeypatch.setattr(subnetworks, "REMASK_EVERY", 1)
     monkeypatch.setattr(subnetworks, "SETTLE_SHARE", 0)
     monkeypatch.setattr(torch, "rand_like", fixed_draws)
     monkeypatch.setattr(torch, "randperm", lambda count, **_: torch.arange(count).roll(1))
     monkeypatch.setattr(random, "betavariate", lambda *_: given.gamma)
+
+
+def osn(model, tasks, given, monkeypatch):
+    _without_shortcuts_or_chance(given, monkeypatch)
     energy = 1 - (1 - given.epsilon) ** 2  # Eq. 12 compares norms, and `energy` compares their squares.
     printed = {"kept_directions": 0, "ascent_every": 1, "mixup_weight": 1, "score_lr": given.score_lr}
     printed |= {"density": given.c, "shared_fraction": given.k, "rho": given.rho, "energy": energy, "centred": False}
@@ -65,6 +74,17 @@ def stil(model, tasks, given, monkeypatch):
         yield found | {"similar": similar, "losses": seen.losses, "bases": [basis @ basis.T for basis in bases]}
 
 
+def rival(method, model, tasks, given, monkeypatch):
+    _without_shortcuts_or_chance(given, monkeypatch)
+    monkeypatch.setattr(rounding, "pack_within", lambda changes, *_: {name: [each] for name, each in changes.items()})
+    monkeypatch.setattr(projection, "rounded", lambda _, __, packed, ___: Exact(packed[0]))
+    kind = describe(method).make
+    settings = vars(given) | {"energy": given.epsilon, "centred": False}
+    options = {field.name: settings[field.name] for field in fields(kind.plugin_type) if field.name in settings}
+    for strategy, task, names, found in _train(kind, model, tasks, given, options):
+        yield found | {"own": [store_of(strategy).values(task)[name] for name in names]}
+
+
 def _train(kind, model, tasks, given, options):
     options |= {"train_mb_size": given.batch_size, "train_epochs": given.epochs, "pretrained": False}
     strategy = build(kind, model, lambda parameters: torch.optim.SGD(parameters, given.lr), **options)
@@ -73,4 +93,4 @@ def _train(kind, model, tasks, given, options):
         strategy.train(experience, shuffle=False)
         store = store_of(strategy)
         head = [store.values(task)[name] for name in (head_weight, head_bias)]
-        yield strategy, task, names, {"weights": [store.shared[name] for name in names], "head": head}
+        yield strategy, task, names, {"weights": [store.shared[name] for name in names if store.shared], "head": head}

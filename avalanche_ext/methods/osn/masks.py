@@ -106,10 +106,15 @@ class Subnetworks(Part):
         for name, weight in self.weights.items():
             self._update(name, weight)
             weight.set_score_gradient()
+            if not weight.weight.requires_grad:  # A frozen layer keeps its mask too.
+                weight.scores.grad = None
         self._score_optimizer.param_groups[0]["lr"] = self.score_lr * task.rate_share
         self._score_optimizer.step()
         for weight in self.weights.values():
-            weight.remask(exact=final)
+            if weight.weight.requires_grad:
+                weight.remask(exact=final)
+            else:
+                weight.write_masked_weight(weight.mask)
         if final:
             self._fix_masks()
 
