@@ -1,8 +1,9 @@
 """SGP: Saha and Roy, "Continual Learning with Scaled Gradient Projection", AAAI 2023 (sahagobinda/SGP).
 
 It is GPM, but a step along an old direction is only scaled down, by that direction's importance λ. We depart from the
-paper as gpm.py says, and in this:
+paper as gpm.py says, and in these:
 
+- With `centred`, the direction of the inputs' mean is closed whole, and σ_max is that of the others.
 - Where all experiences share one head, its old directions are closed whole. The paper has a head per task.
 """
 
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from avalanche_ext import GPM
 from avalanche_ext.parts import Amount, Bases, Constraint, CurrentTask, InputGram, OrthogonalSteps, Part
@@ -26,9 +28,10 @@ class ImportantBases(Bases):
     def grow(self, inputs: InputGram, known: Tensor, unprotected: Tensor) -> tuple[Tensor, Tensor | None]:
         added = inputs.basis(unprotected, outside=known)
         sigma = inputs.energy_along(torch.cat([known, added], dim=-1)).sqrt()
-        if not sigma.numel():
-            return added, sigma
-        return added, ((self.alpha + 1) * sigma / (self.alpha * sigma + sigma.amax(-1, keepdim=True))).nan_to_num()
+        # A direction with more energy than the whole variance is the mean's, and would make all others look small.
+        ordinary = sigma.where(sigma.square() <= inputs.variance.to(sigma), 0) if self.centred else sigma
+        largest = pad(ordinary, (1, 0)).amax(-1, keepdim=True)
+        return added, ((self.alpha + 1) * sigma / (self.alpha * sigma + largest)).nan_to_num().clamp(max=1)
 
 
 class ScaledSteps(OrthogonalSteps):

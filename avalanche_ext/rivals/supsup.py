@@ -31,12 +31,10 @@ def signed_constant(task: CurrentTask, name: str) -> tuple[Tensor, float]:
 
 class Supermasks(Subnetworks):
     def start(self, task: CurrentTask, name: str) -> tuple[Tensor, Tensor | None, Tensor]:
+        """A new task draws a new mask, unless the user has frozen the layer."""
         weight, _ = signed_constant(task, name)
-        return (
-            weight,
-            task.mask(task.label, name) if task.returning else None,
-            torch.ones_like(weight, dtype=torch.bool),
-        )
+        source = [task.label] if task.returning else task.earlier[-1:] if name in task.frozen else []
+        return weight, task.mask(source[0], name) if source else None, torch.ones_like(weight, dtype=torch.bool)
 
     def begin(self, task: CurrentTask) -> None:
         if task.pretrained:

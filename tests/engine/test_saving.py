@@ -18,6 +18,7 @@ from tests.helpers import (
     ALL,
     FIXTURES,
     MODELS,
+    RIVALS,
     Headed,
     accuracy,
     blob_stream,
@@ -83,8 +84,11 @@ def test_saving_from_a_plugin_keeps_the_finished_tasks(tmp_path):
         assert same_predictions(original, loaded, (0, 1))
 
 
-@pytest.mark.parametrize("folder", ["state-1", "state-2", "state-3", "state-4"])
-@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize(
+    ("kind", "folder"),
+    [(kind, f"state-{number}") for kind in ALL if kind not in RIVALS for number in (1, 2, 3, 4)]
+    + [(kind, "state-4-rivals") for kind in RIVALS],
+)
 def test_files_of_every_format_keep_their_logits_and_train_on(kind, folder):
     expected, strategy = load_file(FIXTURES / folder / "logits.safetensors"), build(kind)
     strategy.load(path := FIXTURES / folder / f"{kind.__name__}.state")

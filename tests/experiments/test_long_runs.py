@@ -50,8 +50,7 @@ SMALL = "--epochs 3 --set batch_size=200"
     "job",
     [
         *("stil", "stil+", "osn+", "gpm", "wsn", "one", "ewc", "lwf", "gem", "replay", "si", "mas", "packnet", "pnn"),
-        "agem",
-        "der",
+        *("agem", "der", "cuber@min_projection=0.1", "sgp", "supsup"),
         "osn@rho=0.05,mixup_weight=0.1 --model convnet",
         "osn --precision bfloat16",
         "stil@width=4,optimizer=sgd,lr=0.01,momentum=0.9,schedule=plateau",

@@ -118,7 +118,7 @@ def test_the_row_osn_is_the_whole_method(report, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "given", "label", "title"),
+    ("strategy", "given", "label", "name"),
     [
         ("stil", {}, "stil", "STIL (centred, calibrated)"),
         ("stil", {"centred": False, "similarity_rule": "printed"}, "stil", "STIL"),

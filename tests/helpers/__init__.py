@@ -13,15 +13,16 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from avalanche_ext import GPM, ONE, OSN, STIL, WSN, OSNPlus, STILPlus
+from avalanche_ext import CUBER, DFGP, GPM, ONE, OSN, SGP, STIL, TRGP, WSN, OSNPlus, STILPlus, SupSup
 from avalanche_ext.core.subspace import InputGram
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.tuning import searched
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
-EXACT = [STILPlus, OSNPlus, WSN]
-APPROXIMATE = [STIL, GPM, OSN]
+EXACT = [STILPlus, OSNPlus, WSN, SupSup]
+APPROXIMATE = [STIL, GPM, OSN, TRGP, CUBER, SGP, DFGP]
+RIVALS = [TRGP, CUBER, SGP, DFGP, SupSup]
 ALL = [*EXACT, *APPROXIMATE, ONE]
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import avalanche_ext
 from avalanche_ext import plugins
-from tests.helpers import ALL, Headed, blobs, dataset, stream
+from tests.helpers import ALL, APPROXIMATE, Headed, blobs, dataset, stream
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning"),
@@ -156,5 +156,5 @@ def test_every_pair_of_features_learns_as_a_plain_loop_does(case, tmp_path):
         exported = learner.method.export(0)(x)
         assert torch.equal(exported[:, : before.shape[1]], before)
     learner.check(tasks)
-    if case["then"] != "return" or case["method"] not in ("STIL", "GPM", "OSN"):
+    if case["then"] != "return" or getattr(avalanche_ext, case["method"]) not in APPROXIMATE:
         assert torch.equal(learner.method.predict(x, 0), before)

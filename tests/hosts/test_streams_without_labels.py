@@ -67,7 +67,7 @@ def test_any_stream_without_labels_is_routed_and_announced_once(kind, name):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("kind", [kind for kind in ALL if kind is not GPM])
+@pytest.mark.parametrize("kind", [kind for kind in ALL if kind.needs_task_labels])
 def test_it_is_the_same_as_infer_task(kind, model):
     def predictions(**options):
         torch.manual_seed(0)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from avalanche_ext import GPM, OSN, WSN, OSNPlus, STILPlus, register_layer
-from avalanche_ext.errors import UnsafeModelError
+from avalanche_ext import GPM, OSN, WSN, OSNPlus, STILPlus, SupSup, register_layer
+from avalanche_ext.errors import InputError, UnsafeModelError
 from avalanche_ext.inspection import layers
 from avalanche_ext.inspection.layers import rule_for
 from tests.helpers import (
@@ -108,7 +108,12 @@ def pretrained():
     return model, x, y
 
 
-@pytest.mark.parametrize("kind", ALL)
+def test_supsup_refuses_to_replace_pretrained_weights(pretrained):
+    with pytest.raises(InputError, match="Use WSN"):
+        trained(SupSup, blob_stream([0]), copy.deepcopy(pretrained[0]))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in ALL if kind is not SupSup])
 def test_the_first_task_keeps_what_a_pretrained_model_knows(kind, pretrained):
     model, x, y = pretrained
     slow = {"optimizer": lambda p: torch.optim.SGD(p, 1e-4), "train_epochs": 1}

@@ -161,6 +161,7 @@ def test_approximate_methods_forget_only_through_their_projected_steps(kind, bod
     features, shape = BODIES[body]()
     closed = {"shared_fraction": 0} if kind.__name__ == "OSN" else {"energy": 1.0}
     closed |= {"refresh_statistics": False} if kind.__name__ == "STIL" else {}
+    closed |= {"SGP": {"alpha": 1e12}, "CUBER": {"min_correlation": 1}}.get(kind.__name__, {})
     experiences = blob_stream((0, 1), shape=shape, samples=24)
     strategy = build(kind, Headed(features, 16), OPTIMIZERS[optimizer], **closed)
     x, _ = data_of(experiences[0])
