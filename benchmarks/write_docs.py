@@ -145,7 +145,7 @@ def mixed_by_kind() -> str:
 
 
 def argument_table() -> str:
-    methods = ("STIL", "OSN", "STILPlus", "OSNPlus", "GPM", "WSN", "ONE")
+    methods = ("STIL", "OSN", "STILPlus", "OSNPlus", "GPM", "WSN", "ONE", "TRGP", "CUBER", "SGP", "DFGP", "SupSup")
     takers: dict[tuple[str, str, str], list[str]] = {}
     for method in methods:
         strategy = getattr(avalanche_ext, method)

@@ -80,7 +80,8 @@ class ContinualStrategy(PickledByPublicName, LearntTasks, Hosting, Loop, Templat
     :param allow_revisit: Finished tasks may be trained further without a warning. A second experience with label 0 is
         then task 0 again, and not a stream without labels.
     :param infer_task: Make each experience a task, whatever its label, and find each input's task when predicting.
-        By default this happens if the first experience comes from a stream without task labels, except under GPM.
+        By default this happens if the first experience comes from a stream without task labels, unless the method
+        needs none.
     :param router_size: With `infer_task`, how many features the task is found by. Training needs 2 × router_size²
         bytes, which is 32 MB by default.
     :param extra_parts: Further parts, which run after the method's own.
