@@ -33,6 +33,7 @@ GEM_RIDGE = 1e-3  # as in Avalanche
 
 class WarmONE(ONE):
     title, preset, settable = "ONE, warm start", {"warm_start": True}, ("infer_task", "router_size")
+    departures: Any = {}  # Its name says it.
 
 
 class RoundedONE(STILPlus):
