@@ -79,6 +79,8 @@ def execute(run: Run, folder: Path, separate: list[float] | None, project: str |
             runner = _Runner(run, path.with_suffix(""), _unfinished_path(run, folder), separate, progress)
             record = runner.finish(record, project, folder) | {"key": run.key}  # as planned, before automatic choices
         except (DivergedError, InputError) as error:
+            if run.split == "validation":  # A search is bound to have some of these.
+                _unfinished_path(run, folder).unlink(missing_ok=True)
             return failed_record(run, str(error))
         except Exception as error:
             if isinstance(error, OSError) and error.errno == errno.ENOSPC:  # The other runs would train in vain.
