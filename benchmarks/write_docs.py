@@ -30,13 +30,13 @@ WITH_LABELS = [*SHORT, "training_bytes", "difference"]
 WITHOUT_LABELS = ["seeds", "acc", "router_acc", "acc_with_labels", "train_seconds", "inference_bytes", "training_bytes"]
 REPRODUCES_WITHIN = 0.5
 PICTURES = {
-    "pmnist-methods+pmnist": "accuracy_over_tasks",
+    "pmnist-methods+pmnist-ewc-gem+pmnist-lwf+pmnist": "accuracy_over_tasks",
     "femnist10-methods+femnist10": "accuracy_against_cost",
     "mixed": "similar_tasks",
 }
 IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "gem")}  # More would hide each other.
 # Flags that give a result's command back the settings it ran with, where its protocol has changed since.
-REPEAT_WITH = dict.fromkeys(("permuted-digits", "pmnist"), "--tune-seeds 1")
+REPEAT_WITH = {"pmnist": "--tune-seeds 1"}
 
 
 def pages() -> list[Path]:

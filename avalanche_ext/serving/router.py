@@ -17,7 +17,7 @@ from avalanche_ext.inspection.nests import ABSENT_CLASS, Nest, logits_of, merge
 # Scales down the discriminant's overconfident logits.
 LOGIT_SCALE = 0.35
 MAX_TASKS_RUN = 3
-MIN_PROBABILITY = 0.05  # of any task but the likeliest, for its network to be run
+MIN_PROBABILITY = 0.08  # of any task but the likeliest, for its network to be run
 
 
 class Features(TypedDict):

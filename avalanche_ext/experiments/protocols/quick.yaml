@@ -12,22 +12,22 @@ permuted-digits:
   batch_size: 32
   strategies:
     agem: {optimizer: sgd, lr: 0.01, momentum: 0.9}
-    der: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 0.5, beta: 0.5}
-    ewc: {optimizer: sgd, lr: 0.01, momentum: 0.9, ewc_lambda: 10}
-    gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
-    gpm: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.9}
-    lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
-    mas: {optimizer: sgd, lr: 0.01, momentum: 0.9, lambda_reg: 0.1}
-    naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
-    one: {optimizer: sgd, lr: 0.05, momentum: 0.9}
-    osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
-    osn+: {lr: 0.003}
+    der: {lr: 0.0055, alpha: 0.99, beta: 0.38}
+    ewc: {optimizer: sgd, lr: 0.054, momentum: 0.9, ewc_lambda: 6200.0}
+    gem: {optimizer: sgd, lr: 0.038, momentum: 0.9, memory_strength: 0.8}
+    gpm: {lr: 0.0097, energy: 0.81}
+    lwf: {lr: 0.0063, alpha: 60.0, temperature: 5.4}
+    mas: {optimizer: sgd, lr: 0.029, momentum: 0.9, lambda_reg: 0.46}
+    naive: {optimizer: sgd, lr: 0.011, momentum: 0.9}
+    one: {lr: 0.0091}
+    osn: {lr: 0.0091, density: 0.67}
+    osn+: {lr: 0.0092}
     packnet: {optimizer: sgd, lr: 0.05, momentum: 0.9, prune_proportion: 0.75}
-    pnn: {optimizer: sgd, lr: 0.05, momentum: 0.9}
-    replay: {optimizer: sgd, lr: 0.05, momentum: 0.9}
-    si: {optimizer: sgd, lr: 0.01, momentum: 0.9, si_lambda: 100}
+    pnn: {lr: 0.0093}
+    replay: {optimizer: sgd, lr: 0.057, momentum: 0.9}
+    si: {optimizer: sgd, lr: 0.059, momentum: 0.9, si_lambda: 39.0}
     stil: {optimizer: sgd, lr: 0.05, momentum: 0.9, energy: 0.99}
-    stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
+    stil+: {optimizer: sgd, lr: 0.088, momentum: 0.9}
     wsn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
 
 pmnist:
@@ -35,11 +35,11 @@ pmnist:
   epochs: 3
   domain: {router_size: 1000}
   strategies:
-    ewc: {lr: 0.001, ewc_lambda: 100}
+    ewc: {lr: 0.0038, ewc_lambda: 440.0}
     gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
     gpm: {lr: 0.001, energy: 0.95}
-    lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
-    naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
+    lwf: {lr: 0.0012, alpha: 17.0, temperature: 1.8}
+    naive: {optimizer: sgd, lr: 0.0065, momentum: 0.9}
     one: {optimizer: sgd, lr: 0.05, momentum: 0.9}
     one-warm: {lr: 0.003}
     osn: {optimizer: sgd, lr: 0.05, momentum: 0.9, density: 0.3}
