@@ -22,6 +22,7 @@ class PeakMemory:
     def __enter__(self) -> Self:
         gc.collect()
         if self._device.type == "cuda":
+            torch.cuda.init()  # Until then, a device has no statistics to reset.
             torch.cuda.reset_peak_memory_stats(self._device)
             return self
         if platform.libc_ver()[0] == "glibc":  # It would keep what earlier runs have freed.
