@@ -53,14 +53,18 @@ def build_model(run: Run, stream: Stream) -> nn.Module:
     if (is_pretrained or run.model in catalog.MODELS) and run.heads == "per-task":
         assert isinstance(model, nn.Sequential)
         return MultiHead(model[:-1], cast(nn.Linear, model[-1]).in_features, stream.classes)
-    if hasattr(run.method.make, "plugin_type"):
+    if run.method.is_made_of_parts:
         return model
     model = model if family is None else baselines.giving_logits(model)
     # A function may make one of our strategies, which needs no heads, but takes them too.
-    if run.heads == "per-task" and run.scenario == "task" and len(stream.task_labels) > 1:
+    if run.heads == "per-task" and _has_task_labels(run, stream):
         (x, *_), *_ = read(stream.train[0].dataset.eval(), torch.zeros(2, dtype=torch.long), 2)
         return with_head_per_task(model, x)
     return model
+
+
+def _has_task_labels(run: Run, stream: Stream) -> bool:
+    return run.scenario == "task" and len(stream.task_labels) > 1
 
 
 def _named_model(name: str, width: float, stream: Stream) -> nn.Module:
@@ -84,8 +88,7 @@ def _optimizer(run: Run, model: nn.Module) -> torch.optim.Optimizer:
 
 def _plugins(run: Run, stream: Stream) -> list[Any]:
     plugins = schedule_plugins(run)
-    is_baseline = not hasattr(run.method.make, "plugin_type")
-    if is_baseline and run.statistics == "running" and run.scenario == "task" and len(stream.task_labels) > 1:
+    if not run.method.is_made_of_parts and run.statistics == "running" and _has_task_labels(run, stream):
         plugins.append(TaskStatistics())
     if not run.crop_padding and not run.flip:
         return plugins
@@ -103,7 +106,7 @@ def build_strategy(run: Run, stream: Stream, metrics: Any) -> Any:
     if run.method.family == "packnet" and run.schedule == "plateau":
         raise InputError("packnet prunes at a fixed epoch, and a plateau may end a task before. Set another schedule.")
     model = build_model(run, stream).to(run.device)
-    if run.method.family is None and not hasattr(run.method.make, "plugin_type"):
+    if run.method.family is None and not run.method.is_made_of_parts:
         baselines.in_usual_layout(model)
     make = run.method.make
     with warnings.catch_warnings():

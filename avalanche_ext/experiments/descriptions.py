@@ -32,6 +32,11 @@ class Description:
     defaults: dict[str, Any]  # of those that a result file can hold
     takes_any: bool
 
+    @property
+    def is_made_of_parts(self) -> bool:
+        """Such a strategy keeps each task's head and statistics itself."""
+        return hasattr(self.make, "plugin_type")
+
 
 def describe(name: str) -> Description:
     return _describe(catalog.resolve("strategy", name, catalog.STRATEGIES))

@@ -244,5 +244,14 @@ def _layers_title(layers: Sequence[str]) -> str:
 
 
 FIGURES: dict[str, Callable[[Sequence[Group]], Figure | None]] = {
-    draw.__name__: draw for draw in (accuracy_matrices, accuracy_over_tasks, accuracy_by_task, accuracy_against_cost)
-} | {draw.__name__: draw for draw in (sensitivity, layer_room, similar_tasks)}
+    draw.__name__: draw
+    for draw in (
+        accuracy_matrices,
+        accuracy_over_tasks,
+        accuracy_by_task,
+        accuracy_against_cost,
+        sensitivity,
+        layer_room,
+        similar_tasks,
+    )
+}

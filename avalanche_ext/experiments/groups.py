@@ -23,6 +23,11 @@ class Group:
     runs: dict[int, Record] = field(default_factory=dict)
     finished: dict[int, Record] = field(default_factory=dict)
 
+    @property
+    def first_run(self) -> Record:
+        """It stands for all in what they share."""
+        return next(iter(self.runs.values()))
+
     def values(self, key: str) -> list[float]:
         return [run[key] for run in self.finished.values() if run.get(key) is not None]
 

@@ -52,7 +52,6 @@ class _TaskHeads(nn.Module):
         self.task_labels: Any = 0
 
     def forward(self, features: Tensor) -> Tensor:
-        with torch.autocast(
-            features.device.type, enabled=False
-        ):  # Avalanche's fails under it where a batch mixes tasks.
+        # Avalanche's multi-head classifier fails under autocast when a batch mixes tasks.
+        with torch.autocast(features.device.type, enabled=False):
             return self.heads(features.float(), self.task_labels)

@@ -117,10 +117,8 @@ class _Runner:
                 with self.memory:
                     stored = self._train(name)
             else:
-                self.metrics.transfer, self.metrics.is_separate = (
-                    Transfer(stored["fwt_definition"]),
-                    is_separate(stored),
-                )
+                self.metrics.transfer = Transfer(stored["fwt_definition"])
+                self.metrics.is_separate = is_separate(stored)
                 self._recall([stored["initial_accuracy"], *stored["accuracy_matrix"]])
             if self.logger is not None:
                 self.logger.summarise({key: stored[key] for key in tracking.SUMMARY if stored.get(key) is not None})

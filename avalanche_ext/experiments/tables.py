@@ -93,7 +93,7 @@ def _usual_figures(groups: Sequence[Group]) -> list[str]:
 
 def _setup(group: Group) -> str:
     """What makes a comparison unequal, if anything does."""
-    run = next(iter(group.runs.values()))
+    run = group.first_run
     settings = run["settings"]
     if "optimizer" not in settings or settings.get("strategy") == "prototypes":
         return UNDEFINED

@@ -17,9 +17,9 @@ from avalanche_ext.core.seeding import generator, private_randomness
 from avalanche_ext.datasets.batches import read
 from avalanche_ext.datasets.experiences import task_labels
 from avalanche_ext.inspection.nests import to_device
+from avalanche_ext.methods.stil.batch_norm import TINY
 
 SAMPLES = 512
-TINY = 1e-5  # as batch norm's own ε
 
 Statistics = dict[str, tuple[Tensor, Tensor]]  # by layer, the mean and the variance
 

@@ -33,20 +33,20 @@ def title(group: Group, groups: Sequence[Group], with_protocol: bool = False) ->
     name = group.own_name or (_title(group) if len(namesakes) == 1 or strategy in catalog.STRATEGIES else strategy)
     notes = variant.split(",") if variant and not group.own_name else []
     notes += [] if group.own_name else additions(group)
-    firsts = [next(iter(other.runs.values())) for other in (group, *groups) if other.benchmark == group.benchmark]
+    firsts = [other.first_run for other in (group, *groups) if other.benchmark == group.benchmark]
     notes += ["one head"] * (
         has_one_head(firsts[0]) and not all(map(has_one_head, firsts)) and "heads=one" not in notes
     )
     if with_protocol and len({other.protocol for other in groups}) > 1 and group.protocol:
         notes.append(group.protocol)
-    if borrows_router(next(iter(group.runs.values()))) and "router" not in name.lower():
+    if borrows_router(group.first_run) and "router" not in name.lower():
         notes.append("with STILPlus's router")
     return f"{name} ({', '.join(notes)})" if notes else name
 
 
 def additions(group: Group) -> dict[str, dict[str, Any]]:
     """What a row's method has beyond its paper, and the arguments that would take each out."""
-    run = next(iter(group.runs.values()))
+    run = group.first_run
     family = run.get("family") or run["settings"].get("strategy", group.strategy.partition("@")[0])
     # Older files list neither these nor the default arguments, and may come from before centred energy.
     declared, defaults = (
@@ -67,7 +67,7 @@ def _title(group: Group) -> str:
     if name in catalog.STRATEGIES:
         return describe(name).title
     last_part = re.split("[.:]", name)[-1] if catalog.is_import_path(name) else name
-    return str(next(iter(group.runs.values())).get("title") or last_part)
+    return str(group.first_run.get("title") or last_part)
 
 
 def borrows_router(run: Record) -> bool:

@@ -21,15 +21,8 @@ from avalanche_ext.experiments.latex import latex
 from avalanche_ext.experiments.settings import Run
 from avalanche_ext.files import write_text
 
-SUMMARY: tuple[str, ...] = (
-    "train_seconds",
-    "inference_bytes",
-    "training_bytes",
-    "task_found",
-    "acc_with_labels",
-    "router_acc",
-)
-SUMMARY += ("cap", "peak_memory")
+SUMMARY = ["train_seconds", "inference_bytes", "training_bytes", "cap", "peak_memory"]
+SUMMARY += ["task_found", "acc_with_labels", "router_acc"]  # without task labels
 LOSS_EVERY = 50
 MAX_CONFUSION_CLASSES = 30
 

@@ -28,15 +28,19 @@ class Constraint:
         """Override this to add a step of your own along `damped`, after each of the optimizer's."""
         return None
 
+    @property
+    def has_extra_step(self) -> bool:
+        return type(self).extra_step is not Constraint.extra_step
+
     def own_part(self, change: Tensor) -> Tensor:
         """The task's correction, from all that the weight has moved during the task."""
         assert self.own is not None
         return change @ self.own @ self.own.mT
 
 
-def as_rows(layer: nn.Module, weight: Tensor, basis: Tensor) -> Tensor:
+def as_rows(weight: Tensor, basis: Tensor, transposed: bool = False) -> Tensor:
     """A tensor of the weight's shape, as (groups, outputs, inputs)."""
-    return (weight.T if is_transposed(layer) else weight).reshape(len(basis), -1, basis.shape[1]).to(basis.dtype)
+    return (weight.T if transposed else weight).reshape(len(basis), -1, basis.shape[1]).to(basis.dtype)
 
 
 class ProjectedWeight:
@@ -45,7 +49,7 @@ class ProjectedWeight:
     def __init__(
         self, weight: nn.Parameter, start: Tensor, constraint: Constraint, layer: nn.Module, by_gradient: bool
     ) -> None:
-        self.weight, self.start, self.constraint, self.layer = weight, start, constraint, layer
+        self.weight, self.start, self.constraint = weight, start, constraint
         self.null_space = self._for_steps = NullSpace(constraint.closed, is_transposed(layer))
         if constraint.damped is not None:
             self._for_steps = NullSpace(constraint.closed, is_transposed(layer), constraint.damped, constraint.damping)
@@ -69,8 +73,8 @@ class ProjectedWeight:
 
     def damp_step(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
         step = self._for_steps.project(self.weight - self._before_step)
-        if (gradient := self.weight.grad) is not None:  # A user's own loss scaling overflows now and then.
-            rows = as_rows(self.layer, gradient, self.constraint.closed).nan_to_num(0, 0, 0)
+        if self.constraint.has_extra_step and (gradient := self.weight.grad) is not None:
+            rows = self._as_rows(gradient).nan_to_num(0, 0, 0)  # A user's own loss scaling overflows now and then.
             if (extra := self.constraint.extra_step(rows, optimizer, rate)) is not None:
                 step += self._as_weight(extra)
         torch.add(self._before_step, step, out=self.weight)
@@ -81,12 +85,15 @@ class ProjectedWeight:
         torch.add(self.start, self.null_space.project(self.weight - self.start), out=self.weight)
 
     def correction(self) -> Tensor:
-        change = as_rows(self.layer, self.weight.detach() - self.start, self.constraint.closed)
+        change = self._as_rows(self.weight.detach() - self.start)
         return self._as_weight(self.constraint.own_part(change)).contiguous()
 
     def release(self) -> None:
         if self.inputs is not None:
             self.inputs.release()
+
+    def _as_rows(self, tensor: Tensor) -> Tensor:
+        return as_rows(tensor, self.constraint.closed, self.null_space.transposed)
 
     def _as_weight(self, rows: Tensor) -> Tensor:
         oriented = self.null_space.oriented

@@ -14,6 +14,7 @@ from avalanche_ext.core import rounding
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.part import Part, RoomWarning
 from avalanche_ext.engine.task import CurrentTask
+from avalanche_ext.inspection.layers import is_transposed
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.stil.bases import Bases
@@ -43,7 +44,7 @@ class OrthogonalSteps(Part):
 
     def rows(self, task: CurrentTask, name: str, tensor: Tensor) -> Tensor:
         """A tensor of that weight's shape, as (groups, outputs, inputs)."""
-        return as_rows(task.tensors.modules[owner(name)], tensor, self.bases.state["bases"][name][0])
+        return as_rows(tensor, self.bases.state["bases"][name][0], is_transposed(task.tensors.modules[owner(name)]))
 
     def begin(self, task: CurrentTask) -> None:
         for name in task.matrices(Role.LAYER, *[Role.HEAD] * task.returning) if self.bases.state["tasks"] else ():
@@ -86,14 +87,12 @@ class OrthogonalSteps(Part):
             task.tensors.assign(self._frozen)
 
     def after_epoch(self, task: CurrentTask) -> None:
-        for weight in self.projected.values():
-            weight.project_distance()
-        task.tensors.assign(self._frozen)
+        self._project_distances(task)
 
     def finish(self, task: CurrentTask) -> None:
         if not task.step:  # Weights that were loaded had no backward pass.
             self.before_backward(task)
-        OrthogonalSteps.after_epoch(self, task)
+        self._project_distances(task)
         for weight in self.projected.values():
             weight.release()
 
@@ -128,9 +127,14 @@ class OrthogonalSteps(Part):
             # the old inputs' unprotected rest. So there it sees the whole gradient, and its step is projected.
             by_gradient = self._is_sgd or constraint.own is not None
         else:
-            by_gradient = not self._steps_leave_null_space and type(constraint).extra_step is Constraint.extra_step
+            by_gradient = not self._steps_leave_null_space and not constraint.has_extra_step
         layer = task.tensors.modules[owner(name)]
         return ProjectedWeight(task.tensors.parameters[name], self.starts[name], constraint, layer, by_gradient)
+
+    def _project_distances(self, task: CurrentTask) -> None:
+        for weight in self.projected.values():
+            weight.project_distance()
+        task.tensors.assign(self._frozen)
 
     def _damped(self, task: CurrentTask) -> list[tuple[ProjectedWeight, float]]:
         """The weights whose steps are damped, and that the optimizer now in turn moves, each with its rate."""

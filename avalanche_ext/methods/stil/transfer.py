@@ -13,7 +13,7 @@ from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 from avalanche_ext.methods.stil.bases import Bases
-from avalanche_ext.methods.stil.constraint import Constraint
+from avalanche_ext.methods.stil.constraint import Constraint, as_rows
 from avalanche_ext.methods.stil.detector import SimilarTasks
 from avalanche_ext.methods.stil.projection import OrthogonalSteps
 
@@ -49,7 +49,7 @@ def similarity_loss(weight: Tensor, basis: Tensor, subspaces: Sequence[Tensor]) 
     cos is the mean cosine between the rows of W B Bᵀ and of W S_j S_jᵀ. Each subspace S_j lies in B, so a row's
     cosine is ‖w S_j‖ / ‖w B‖. It is given in B's coordinates, as BᵀS_j, which is smaller.
     """
-    rows = _rows(weight, basis) @ basis
+    rows = as_rows(weight, basis) @ basis
     whole = rows.norm(dim=-1).clamp(min=1e-12)
     cosines = torch.stack([((rows @ part).norm(dim=-1) / whole).mean() for part in subspaces])
     return -((1 + cosines) / 2).log().mean()
@@ -140,8 +140,3 @@ class StepsNearSimilarTasks(OrthogonalSteps):
         subspaces = [self.bases.subspace(name, other) for other in self.detector.chosen.get(owner(name), ())]
         opened, closed = split_basis(self.bases.basis(name, without=unprotected), subspaces)
         return Constraint(closed, own=opened)
-
-
-def _rows(weight: Tensor, basis: Tensor) -> Tensor:
-    """The weight as (groups, outputs, inputs)."""
-    return weight.reshape(len(basis), -1, basis.shape[1]).to(basis.dtype)
