@@ -24,7 +24,7 @@ from recording import record, show
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from avalanche_ext import GPM, OSN, STIL, WSN, OSNPlus, STILPlus, models, streams
+from avalanche_ext import CUBER, GPM, OSN, SGP, STIL, TRGP, WSN, OSNPlus, STILPlus, models, streams
 from avalanche_ext.experiments.baselines import Naive
 from avalanche_ext.streams.tasks import Images, Task, make_benchmark
 
@@ -42,9 +42,11 @@ KINDS = {
     FEWER_ASCENTS: partial(OSN, ascent_every=4),
     NO_FLAT_MINIMA: partial(OSN, rho=0, mixup_weight=0),
 }
+# At PMNIST's threshold nearly every layer has related tasks, which is the slow case.
+RIVALS = {"SGP": SGP, "TRGP": partial(TRGP, min_projection=0.2), "CUBER": partial(CUBER, min_projection=0.2)}
 OPTIMIZERS = {"SGD": partial(torch.optim.SGD, lr=0.01), "Adam": partial(torch.optim.Adam, lr=1e-3)}
 TIMED_UNDER = {
-    "SGD": (STOCK, SAME_LOADER, "STIL", "STILPlus", "GPM"),
+    "SGD": (STOCK, SAME_LOADER, "STIL", "STILPlus", "GPM", *RIVALS),
     "Adam": (STOCK, SAME_LOADER, "STIL", "WSN", "OSN", "OSNPlus", FEWER_ASCENTS, NO_FLAT_MINIMA),
 }
 
@@ -87,7 +89,7 @@ def as_tensors(benchmark: Any, samples: int, kind: type = TensorDataset) -> tupl
 
 
 def make(name: str, model: nn.Module, optimizer: str, batch: int, device: str, **options: Any) -> Any:
-    return KINDS[name](
+    return (KINDS | RIVALS)[name](
         model=model,
         optimizer=OPTIMIZERS[optimizer](model.parameters()),
         train_mb_size=batch,
@@ -124,7 +126,8 @@ def time_training(
     x, y = (tensor.to(device) for tensor in tasks[-1])
     rows = []
     for optimizer in OPTIMIZERS:
-        group = [name for name in names if name in TIMED_UNDER[optimizer]]
+        if not (group := [name for name in names if name in TIMED_UNDER[optimizer]]):
+            continue
         ready = {name: make(name, copy.deepcopy(network), optimizer, batch, device) for name in group}
         for strategy in ready.values():
             strategy.train_mb_size = 64
@@ -216,7 +219,7 @@ def prepare() -> None:
 
 
 def main() -> None:
-    parts = ["mlp", "similar", "samples", "alexnet", "evaluation", "memory"]
+    parts = ["mlp", "similar", "samples", "alexnet", "rivals", "evaluation", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder with MNIST and CIFAR-100; without it, they are downloaded")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -259,6 +262,10 @@ def main() -> None:
             1,
             ["STIL", "STILPlus", "WSN", "OSN", FEWER_ASCENTS, NO_FLAT_MINIMA],
             **timing,
+        ),
+        "rivals": lambda: (
+            time_training("MLP", mlp, mnist(10_000), 10, 1, ["GPM", *RIVALS], **timing)
+            + time_training("AlexNet", alexnet, cifar(), 64, 3, ["GPM", *RIVALS], **timing)
         ),
         "evaluation": lambda: (
             time_evaluation("MLP", mlp, mnist(10_000), **timing)

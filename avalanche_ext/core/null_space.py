@@ -36,7 +36,7 @@ class NullSpace:
             vectors = torch.cat([free.to(basis.dtype).to(basis.device), kept], dim=-1)
         self._lead = () if self.groups == 1 else (self.groups,)
         self.vectors, self._dtype = vectors.shape[-1], vectors.dtype
-        self._into, self._back = _multiplier(vectors), _multiplier(vectors.mT)
+        self._into, self._back = multiplier(vectors), multiplier(vectors.mT)
 
     def project(self, matrix: Tensor) -> Tensor:
         """A weight-shaped tensor, or input rows (n, width), with every row moved into the null space."""
@@ -62,7 +62,7 @@ def _complement(basis: Tensor) -> Tensor:
     return (vectors * free[:, None])[..., width - int(free.sum(-1).max()) :]
 
 
-def _multiplier(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+def multiplier(matrix: Tensor) -> Callable[[Tensor], Tensor]:
     """`rows @ matrix`. A CPU's BLAS repacks the matrix at every call, which oneDNN can do once for the task."""
     if len(matrix) > 1:
         return lambda rows: rows @ matrix

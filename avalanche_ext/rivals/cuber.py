@@ -32,6 +32,8 @@ from avalanche_ext.rivals.trgp import (
 class OpenedWeight(ScaledWeight):
     """W U learns too, in the directions that only the `opened` tasks have."""
 
+    extra_factors = None  # type: ignore[assignment]
+
     def __init__(
         self, bases: Bases, name: str, weight: Tensor, region: dict[int, Tensor], opened: list[int], penalty: float
     ) -> None:

@@ -43,13 +43,14 @@ class ScaledWeight(Constraint):
         self.directions = bases.basis(name, where=used)
         super().__init__(closed=bases.basis(name, where=~used), damped=self.directions, own=self.directions)
         columns = torch.stack(subspaces)[..., used.any(0)]
+        self.columns = columns.float()
         self.blocks = (columns[..., None] & columns[..., None, :]).float()
         self.scalings = torch.zeros_like(self.blocks)  # Each holds its Q_j - I in its own block.
         self.shared = self.effective = weight @ self.directions  # W U, without the Q_j and with them
         self.optimizer: torch.optim.Optimizer | None = None
 
     def extra_step(self, gradient: Tensor, optimizer: torch.optim.Optimizer, rate: float) -> Tensor:
-        learnt = self.with_gradients(gradient @ self.directions)
+        learnt = self.with_gradients(gradient)
         if self.optimizer is None and isinstance(optimizer, torch.optim.SGD):
             options = {key: optimizer.defaults[key] for key in ("momentum", "dampening", "nesterov")}
             self.optimizer = torch.optim.SGD(learnt, **options)
@@ -57,11 +58,16 @@ class ScaledWeight(Constraint):
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
         before, self.effective = self.effective, self.shared.baddbmm(self.shared, self.scalings.sum(0))
-        return (self.effective - before) @ self.directions.mT
+        return self.effective - before
+
+    def extra_factors(self, deltas: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Under SGD, Q_j moves the weight as the gradient (W B_j)(W B_j)ᵀ δᵀx B_j B_jᵀ would, so it need not exist."""
+        (shared,) = self.shared
+        return (deltas @ shared * self.columns).flatten(0, 1) @ shared.T, (inputs * self.columns).flatten(0, 1)
 
     def with_gradients(self, gradient: Tensor) -> list[Tensor]:
         """The tensors that learn, given the gradient of the effective weight in U's coordinates."""
-        self.scalings.grad = self.blocks * (self.shared.mT @ gradient)
+        self.scalings.grad = torch.mul(self.blocks, self.shared.mT @ gradient, out=self.scalings.grad)
         return [self.scalings]
 
 

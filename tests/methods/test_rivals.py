@@ -6,7 +6,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from avalanche_ext import CUBER, GPM, SGP, TRGP, SupSup
+from avalanche_ext.methods.stil import fast_projection, projection
 from avalanche_ext.parts import Bases
+from avalanche_ext.rivals.trgp import ScaledWeight
 from tests.helpers import accuracy, blob_stream, blobs, build, part_of, small_model, store_of, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning")
@@ -27,6 +29,25 @@ def test_trgp_learns_in_a_full_layer_under_any_optimizer_and_keeps_that_to_itsel
         strategy.train(second)
     assert accuracy(trgp, second, 1) > accuracy(gpm, second, 1) + 0.05
     torch.testing.assert_close(store_of(trgp).shared["0.weight"], shared, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [TRGP, CUBER])
+@pytest.mark.parametrize("batch", [8, 96], ids=["through the inputs", "through the gradient"])
+def test_under_sgd_the_shortcut_gives_the_steps_that_the_scalings_give(kind, batch, monkeypatch):
+    def weights(min_work):
+        monkeypatch.setattr(fast_projection, "MIN_WORK", min_work)
+        monkeypatch.setattr(projection, "BITS_PER_WEIGHT", 16)
+        torch.manual_seed(0)
+        options = {"optimizer": lambda parameters: torch.optim.SGD(parameters, 0.02, 0.9), "train_mb_size": batch}
+        strategy = trained(kind, blob_stream((0, 1, 2)), small_model(), energy=0.8, min_projection=0, **options)
+        return store_of(strategy).values(2)
+
+    calls, plain = [], ScaledWeight.extra_factors
+    monkeypatch.setattr(ScaledWeight, "extra_factors", lambda *given: calls.append(1) or plain(*given))
+    slow = weights(10**9)
+    assert not calls
+    torch.testing.assert_close(weights(0), slow, atol=2e-4, rtol=0)
+    assert calls or kind is CUBER
 
 
 @pytest.mark.parametrize("kind", [TRGP, CUBER, SGP])

@@ -1,9 +1,11 @@
 """How one weight may move during one task, and how its steps are held to that."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
-from avalanche_ext.core.null_space import NullSpace
+from avalanche_ext.core.null_space import NullSpace, multiplier
 from avalanche_ext.inspection.layers import is_transposed
 from avalanche_ext.methods.stil.fast_projection import ProjectedInputs, inputs_are_cheaper
 
@@ -16,7 +18,12 @@ class Constraint:
     :param damped: Further directions, along which the optimizer's steps lose the share `damping`.
     :param damping: One share for all of those, or one for each, as (groups, k).
     :param own: Directions outside `closed`. What moves along them is this task's correction, which no other task reads.
+
+    `extra_factors` is for speed alone. Under SGD, `extra_step` may amount to a gradient that is linear in δᵀx. A
+    subclass can then return its two factors from δ and x, with x and the second factor in the coordinates of `damped`.
     """
+
+    extra_factors: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
     def __init__(
         self, closed: Tensor, damped: Tensor | None = None, damping: Tensor | float = 1, own: Tensor | None = None
@@ -25,7 +32,9 @@ class Constraint:
         self.damped, self.own = (basis if basis is not None and basis.numel() else None for basis in (damped, own))
 
     def extra_step(self, gradient: Tensor, optimizer: torch.optim.Optimizer, rate: float) -> Tensor | None:
-        """Override this to add a step of your own along `damped`, after each of the optimizer's."""
+        """Override this to add a step of your own after each of the optimizer's. The gradient and your step are in the
+        coordinates of `damped`, as (groups, outputs, k).
+        """
         return None
 
     @property
@@ -53,10 +62,14 @@ class ProjectedWeight:
         self.null_space = self._for_steps = NullSpace(constraint.closed, is_transposed(layer))
         if constraint.damped is not None:
             self._for_steps = NullSpace(constraint.closed, is_transposed(layer), constraint.damped, constraint.damping)
-        self.by_gradient, is_cheaper = by_gradient, inputs_are_cheaper(layer, self._for_steps)
-        self.inputs = ProjectedInputs(layer, self._for_steps) if by_gradient and is_cheaper else None
-        self.damps_steps = constraint.damped is not None and not by_gradient
+        is_cheaper = inputs_are_cheaper(layer, self._for_steps)
+        self._has_extra_step = constraint.damped is not None and constraint.has_extra_step
+        self.by_gradient = by_gradient and (not self._has_extra_step or (is_cheaper and bool(constraint.extra_factors)))
+        self.inputs = ProjectedInputs(layer, self.factors) if self.by_gradient and is_cheaper else None
+        self.damps_steps = constraint.damped is not None and not self.by_gradient
         self._before_step = start.clone() if self.damps_steps else start
+        if constraint.damped is not None and self._has_extra_step:
+            self._into_damped, self._from_damped = multiplier(constraint.damped), multiplier(constraint.damped.mT)
 
     def before_backward(self) -> None:
         if self.inputs is not None:
@@ -65,18 +78,32 @@ class ProjectedWeight:
     def project_gradient(self) -> None:
         """Eq. 6."""
         is_done = self.inputs is not None and self.inputs.were_projected()
-        if self.by_gradient and not is_done and self.weight.grad is not None:
-            self.weight.grad.copy_(self._for_steps.project(self.weight.grad))
+        if self.by_gradient and not is_done and (gradient := self.weight.grad) is not None:
+            if self._has_extra_step:
+                deltas, inputs = self.factors(torch.eye(len(gradient)).to(gradient), gradient)
+                gradient.copy_(deltas.T @ inputs)
+            else:
+                gradient.copy_(self._for_steps.project(gradient))
+
+    def factors(self, deltas: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """A dense layer's gradient is δᵀx. These are the two factors of the constrained one."""
+        projected = self._for_steps.project(inputs)
+        if not (self._has_extra_step and self.constraint.extra_factors):
+            return deltas, projected
+        dtype = self.constraint.closed.dtype
+        left, right = self.constraint.extra_factors(deltas.to(dtype), self._into_damped(inputs.to(dtype)))
+        return torch.cat([deltas, left.to(deltas.dtype)]), torch.cat([projected, self._from_damped(right).to(inputs)])
 
     def before_update(self) -> None:
         self._before_step.copy_(self.weight.detach())
 
     def damp_step(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
-        step = self._for_steps.project(self.weight - self._before_step)
-        if self.constraint.has_extra_step and (gradient := self.weight.grad) is not None:
-            rows = self._as_rows(gradient).nan_to_num(0, 0, 0)  # A user's own loss scaling overflows now and then.
-            if (extra := self.constraint.extra_step(rows, optimizer, rate)) is not None:
-                step += self._as_weight(extra)
+        step = self._for_steps.project(self.weight.sub_(self._before_step))
+        if self._has_extra_step and (gradient := self.weight.grad) is not None:
+            # A user's own loss scaling overflows now and then.
+            along = self._into_damped(self._as_rows(gradient)).nan_to_num_(0, 0, 0)
+            if (extra := self.constraint.extra_step(along, optimizer, rate)) is not None:
+                step += self._as_weight(self._from_damped(extra))
         torch.add(self._before_step, step, out=self.weight)
 
     @torch.no_grad()

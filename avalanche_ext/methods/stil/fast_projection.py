@@ -3,6 +3,7 @@
 Nothing here is needed to understand the method.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,8 +29,8 @@ class ProjectedInputs(TrainingOnly):
     rows than the weight. So this stands in for the layer's `forward`, and projects x in the backward pass.
     """
 
-    def __init__(self, layer: Any, null_space: NullSpace) -> None:
-        self._layer, self._null_space = layer, null_space
+    def __init__(self, layer: Any, factors: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
+        self._layer, self._factors = layer, factors
         self._is_wanted = self._is_done = False
         self._projected: Tensor | None = None
         self._hook: RemovableHandle | None = None
@@ -49,7 +50,8 @@ class ProjectedInputs(TrainingOnly):
     def weight_gradient(self, output: Tensor, x: Tensor) -> Tensor:
         if not self._is_wanted:
             return output.T @ x.to(output.dtype)
-        self._projected = (output.T @ self._null_space.project(x).to(output.dtype)).to(self._layer.weight.dtype)
+        output, x = self._factors(output, x)
+        self._projected = (output.T @ x.to(output.dtype)).to(self._layer.weight.dtype)
         return self._projected
 
     def release(self) -> None:

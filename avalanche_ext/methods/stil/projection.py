@@ -127,7 +127,7 @@ class OrthogonalSteps(Part):
             # the old inputs' unprotected rest. So there it sees the whole gradient, and its step is projected.
             by_gradient = self._is_sgd or constraint.own is not None
         else:
-            by_gradient = not self._steps_leave_null_space and not constraint.has_extra_step
+            by_gradient = not self._steps_leave_null_space
         layer = task.tensors.modules[owner(name)]
         return ProjectedWeight(task.tensors.parameters[name], self.starts[name], constraint, layer, by_gradient)
 
