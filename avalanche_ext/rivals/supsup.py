@@ -63,7 +63,7 @@ class Supermasks(Subnetworks):
 @dataclass(kw_only=True, eq=False, repr=False)
 class SupSupArguments(Arguments):
     density: Share = 0.5
-    score_lr: Amount = 0.01
+    score_lr: Amount = 0.03
 
 
 @dataclass(kw_only=True, eq=False)
