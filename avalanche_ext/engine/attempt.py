@@ -44,6 +44,7 @@ class Attempt:
     head_ids: list[int] = field(default_factory=list)  # the class ids that a growing head needs
     unlabelled: bool = False  # a further experience of a stream without task labels
     is_routed: bool = False  # whether the router will have to find this task
+    protects: bool = False  # whether the model knows the data already, which has no targets and trains nothing
     undo_steps: list[Callable[[], object]] = field(default_factory=list)
     stage: Stage = Stage.OPEN
     _thread: int | None = None

@@ -32,11 +32,14 @@ from avalanche_ext.serving.finished import FinishedTasks, Outline
 DEAD_CHECK_SAMPLES, FORM_SAMPLES = 16, 64
 
 
-def example_batch(heads: Heads, passes: Passes, data: TaskData, has_own_classes: bool) -> Batch:
-    """Two samples or, for a model that takes no other size, a training batch. `data` is told which."""
+def example_batch(heads: Heads, passes: Passes, data: TaskData, has_own_classes: bool, is_known: bool) -> Batch:
+    """Two samples or, for a model that takes no other size, a training batch. `data` is told which.
+
+    If the model `is_known` to work, an error is put down to the samples.
+    """
     check_copyable(heads.tensors(passes.task))
     example, size = data.sample(2), data.largest_batch(with_gradients=True)
-    if not any(True for _ in tensors_in(example[1])) and passes.targets.need_tensors:
+    if data.has_targets and not any(True for _ in tensors_in(example[1])) and passes.targets.need_tensors:
         raise InputError(
             f"The targets are no numbers, but such as {example[1][0]!r}. Number the classes from 0, in the dataset or "
             "in its collator."
@@ -57,14 +60,20 @@ def example_batch(heads: Heads, passes: Passes, data: TaskData, has_own_classes:
         with private_randomness(data.device):
             trial.run(example)
     except Exception as error:
-        if not is_machine_failure(error) and (advice := _advice_on_inputs(example[0], heads.model)):
-            raise InputError(f"The model cannot take this task's inputs ({error}). {advice}") from error
+        if not is_machine_failure(error) and (is_known or _advice_on_inputs(example[0], heads.model)):
+            raise unfit_inputs(example[0], heads.model, error) from error
         error.add_note(
             "This happened as the method ran the model on a sample of the task, as evaluation would. If a plugin "
             "prepares the batches for training, have it do the same in before_eval_forward."
         )
         raise
     return example
+
+
+def unfit_inputs(x: Nest, model: nn.Module, error: Exception) -> InputError:
+    shapes = ", ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(x))
+    advice = _advice_on_inputs(x, model) or f"A sample has the shape {shapes}. Give samples as the model takes them."
+    return InputError(f"The model cannot take this task's inputs ({error}). {advice}")
 
 
 def _advice_on_inputs(x: Nest, model: nn.Module) -> str | None:

@@ -15,6 +15,7 @@ from avalanche_ext.engine import checks, head_size, thawing
 from avalanche_ext.engine.attempt import Attempt, Naming, Stage  # Checkpoints of version 0.3 look for Naming here.
 from avalanche_ext.engine.draft import Draft
 from avalanche_ext.engine.host import Batch, Host
+from avalanche_ext.engine.imitation import Imitation
 from avalanche_ext.engine.optimizers import ParameterGroups
 from avalanche_ext.engine.part import Part, PartList
 from avalanche_ext.engine.progress import ModelBackup, Progress, reset_model, show_latest_task, unused_head
@@ -72,6 +73,15 @@ class Engine:
         return self.open_attempt is not None and self.open_attempt.is_routed
 
     @property
+    def imitation(self) -> Imitation | None:
+        """Only a method that has this part can protect a trained model."""
+        return next((part for part in self.parts if isinstance(part, Imitation)), None)
+
+    @property
+    def protected_task(self) -> int | None:
+        return None if self.imitation is None else self.imitation.protected_task
+
+    @property
     def own_classes(self) -> Classes:
         """Those that the model's config named before the first task."""
         return Classes(tuple(class_names(self.heads.model) if self.plan is None else self.plan.get("classes", ())))
@@ -85,7 +95,8 @@ class Engine:
             self.finished.verify(latest)
         before = self.progress()
         attempt.undo_steps += [partial(self.restore, before), ModelBackup(self.heads, before, attempt.label).restore]
-        self._data = TaskData(self.host, self.runner.device, None if attempt.is_routed else attempt.label)
+        task = None if attempt.is_routed else attempt.label
+        self._data = TaskData(self.host, self.runner.device, task, has_targets=not attempt.protects)
         self._before, self.attempt = before, attempt
 
     def choose_data(self) -> None:
@@ -96,19 +107,21 @@ class Engine:
         attempt, data = self.attempt, self._data
         assert attempt is not None and data is not None
         label, classes = attempt.label, attempt.naming.classes
-        if not classes.labels:
+        if not classes.labels and not attempt.protects:
             self.restore_head_size(label)
         trained = self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
         passes = Passes(self.host, self.runner, label, example=[])
-        passes = replace(passes, example=checks.example_batch(self.heads, passes, data, bool(classes.labels)))
+        is_known = attempt.protects or label == self.protected_task
+        passes = replace(passes, example=checks.example_batch(self.heads, passes, data, bool(classes.labels), is_known))
         if self.plan is None:
             self.plan = checks.examine_model(self.heads, passes, data, trained)
             self.plan["pretrained"] = self.plan["pretrained"] if pretrained is None else pretrained
-        if has_new_head := bool(classes.labels) and self._fit_head(passes, data, classes):
+        if has_new_head := bool(classes.labels) and not attempt.protects and self._fit_head(passes, data, classes):
             self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
         elif classes.are_numbered and head_size.has_one_output(self.heads, self.plan):
             classes = Classes()  # The layer scores each choice in turn, and their number may vary.
-        attempt.naming = Naming(attempt.naming.name, replace(classes, form=checks.form_of_targets(passes, data)))
+        form = classes.form if attempt.protects else checks.form_of_targets(passes, data)
+        attempt.naming = Naming(attempt.naming.name, replace(classes, form=form))
         draft = Draft(self.finished, label, self.plan["initial"])
         task = self.task = CurrentTask(self.host, self.heads, self.plan, passes, data, draft, attempt)
         self._load_start(task, has_new_head)
@@ -271,7 +284,7 @@ class Engine:
                     f"that layer again, in the shape {tuple(stored[smaller[0]])}, before training the task further."
                 )
             task.inherit(task.label, [name for name in tensors if task.role(name) != Role.CLASSES])
-        elif task.earlier or task.classes.labels:
+        elif not task.protects and (task.earlier or task.classes.labels):
             tensors.assign(shared)
             if not self.heads.multi_heads:
                 task.start_from_initial_head(self.own_classes, has_new_head)

@@ -15,7 +15,7 @@ from avalanche_ext.inspection.nests import logits_of
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
 
-SAMPLES, BATCH = 1024, 256
+SAMPLES, BATCH, MAX_STAND_INS = 1024, 256, 8192
 BIAS_DEVIATION = 10
 FITTING_STEPS = 60
 
@@ -33,10 +33,13 @@ class NewClasses(Part):
         features, y = seen[0].cpu(), seen[2].cpu()
         means = _class_means(features, y)
         spread = features - torch.stack([means[column] for column in y.tolist()])
-        for column, mean in self.state.get("means", {}).get(task.label, {}).items():
-            if column not in means:
-                stand_ins = mean.cpu() + spread[torch.randperm(len(spread))[: max(1, len(spread) // len(means))]]
-                features, y = torch.cat([features, stand_ins]), torch.cat([y, y.new_full((len(stand_ins),), column)])
+        absent = {at: mean for at, mean in self.state.get("means", {}).get(task.label, {}).items() if at not in means}
+        count = max(1, min(len(spread) // len(means), MAX_STAND_INS // max(1, len(absent))))
+        stand_ins = [mean.cpu() + spread[torch.randperm(len(spread))[:count]] for mean in absent.values()]
+        features, y = (
+            torch.cat([features, *stand_ins]),
+            torch.cat([y, y.new_tensor([*absent]).repeat_interleave(count)]),
+        )
         if set(y.tolist()) & set(known):  # With no old class to tell them from, the new ones would take every input.
             layer = task.tensors.modules[head]
             assert isinstance(layer, nn.Linear)
@@ -44,7 +47,7 @@ class NewClasses(Part):
                 tensor.detach()[new] = task.passes.mean_over_processes(rows.to(tensor))
 
     def after_storing(self, task: CurrentTask) -> None:
-        if task.classes.labels and not task.is_routed and (head := linear_head(task)):
+        if (task.classes.labels or task.protects) and not task.is_routed and (head := linear_head(task)):
             with private_randomness(task.store.device):
                 if seen := through_head(task, head):
                     means = self.state.setdefault("means", {})
@@ -86,23 +89,27 @@ def _fitted_rows(layer: nn.Linear, known: list[int], new: list[int], features: T
 
 def linear_head(task: CurrentTask) -> str | None:
     """The name of the head, if it is one `nn.Linear` that trains, and the targets are class ids."""
-    names, has_classes = task.names(Role.HEAD), task.passes.targets.are_classes(task.passes.example[1])
+    names, has_classes = task.names(Role.HEAD), task.protects or task.passes.targets.are_classes(task.passes.example[1])
     is_one_layer = has_classes and len(set(map(owner, names))) == 1 and set(names) <= task.trained
     return owner(names[0]) if is_one_layer and type(task.tensors.modules[owner(names[0])]) is nn.Linear else None
 
 
 def through_head(task: CurrentTask, head: str) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Some samples' inputs to the head, their logits and their classes. None if the head's outputs are no logits."""
+    """Some samples' inputs to the head, their logits and their classes. None if the head's outputs are no logits.
+
+    Protected samples have the classes that the model gives them.
+    """
     trial, received, found = task.trial(), [], []
     layer = trial.tensors.modules[head]
     with watching({head: layer}, lambda _, __, args, kwargs: received.append([*args, *kwargs.values()][0])):
         for batch in task.data.batches_of(task.data.rare_classes_first(SAMPLES), BATCH):
             received.clear()
-            logits, y = logits_of(trial.run(batch)), batch[1]
+            logits = logits_of(trial.run(batch))
+            y: Tensor = logits.argmax(-1) if task.protects else batch[1]
             has_one_row_each = len(received) == 1 and received[0].shape[:-1] == y.shape
             if not has_one_row_each or logits.shape != (len(y), layer.out_features):
                 return None
-            counted = (y >= 0) & (y < logits.shape[1]) & task.passes.targets.counted(y)
+            counted: Tensor = (y >= 0) & (y < logits.shape[1]) & task.passes.targets.counted(y)
             counted &= received[0].isfinite().all(1)
             found.append((received[0][counted].float(), logits[counted], y[counted]))
     features, logits, y = map(torch.cat, zip(*found, strict=True))

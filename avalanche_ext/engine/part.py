@@ -37,6 +37,8 @@ class Part(PickledByPublicName):
     takes_thawed_tensors = False
     # Whether it moves weights that finished tasks read. If no part does, a change of their logits is an error.
     moves_finished_tasks = False
+    # Whether the task may end on the weights of an earlier epoch. They would not fit a mask that has changed since.
+    can_rewind = True
 
     def choose_data(self, data: TaskData) -> None:
         """Set samples aside, before the data loader is made."""

@@ -19,9 +19,9 @@ MAX_SAMPLE_BYTES = 16 * 2**20
 class TaskData:
     """Samples come without augmentation, and at random, because experiences are often sorted by class."""
 
-    def __init__(self, host: Host, device: torch.device, task: int | None) -> None:
+    def __init__(self, host: Host, device: torch.device, task: int | None, has_targets: bool = True) -> None:
         """With no `task`, samples count whatever their task label."""
-        self._host, self.device, self._task = host, device, task
+        self._host, self.device, self._task, self.has_targets = host, device, task, has_targets
         self._filtered: tuple[object, AvalancheDataset] = (None, None)
         self.fixed_size: int | None = None  # for a model that takes batches of one size only
 
@@ -58,18 +58,19 @@ class TaskData:
         """Up to `count` samples, in batches of at most `most`."""
         return self.batches_of(torch.randperm(len(self.dataset))[:count], most, with_gradients)
 
-    def rare_classes_first(self, count: int) -> Tensor:
+    def rare_classes_first(self, count: int, shuffled: bool = False) -> Tensor:
         """Up to `count` samples' indices. If that is not all, every class's first sample comes before any second."""
         order = torch.randperm(len(self.dataset))
         if (
             len(order) > count
+            and self.has_targets
             and self._host.targets.are_classes(y := classes_of(self.dataset))
             and len(y) == len(order)
         ):
             order = order[y[order].argsort(stable=True)]
             turn = torch.cat([torch.arange(size) for size in y.unique(return_counts=True)[1].tolist()])
             order = order[turn.argsort(stable=True)]
-        return order[:count]
+        return order[:count][torch.randperm(min(count, len(order)))] if shuffled else order[:count]
 
     def batches_of(self, order: Tensor, most: int, with_gradients: bool = False) -> Iterator[Batch]:
         return self._read(self.dataset, [order[rows] for rows in self._rows(len(order), most, with_gradients)])

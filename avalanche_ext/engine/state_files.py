@@ -11,10 +11,10 @@ import torch
 from filelock import FileLock
 
 from avalanche_ext.errors import InputError, StateFileError
-from avalanche_ext.store.file import digest_in, encoded, load_tree, write_encoded
+from avalanche_ext.store.file import FORMAT, digest_in, encoded, load_tree, write_encoded
 
 # By part, the key of its state that holds samples.
-_SAMPLES = {"SimilarTasks": "samples", "Rehearsal": "samples", "BackwardTransfer": "held_out"}
+_SAMPLES = {"SimilarTasks": "samples", "Rehearsal": "samples", "BackwardTransfer": "held_out", "Imitation": "samples"}
 
 
 def side_files(path: Path) -> tuple[Path, Path]:
@@ -48,6 +48,11 @@ class StateFiles:
                     "overwrite=True, which drops the other writer's changes."
                 )
             is_unseen = not overwrite and found not in (None, digest) and path not in self.seen
+            if is_unseen and (version := digest_in(path, "format") or "").isdecimal() and int(version) > FORMAT:
+                raise InputError(
+                    f"{path} was saved by a newer release, so nothing was saved. Upgrade avalanche-ext and load it, or "
+                    "save under another name. Or pass overwrite=True, which drops its tasks."
+                )
             if is_unseen and (lost := sorted(_names_in(path) - _names(tree))):
                 raise InputError(
                     f"{path} holds the task {lost[0]!r}, which this strategy lacks, so nothing was saved. Call load() "

@@ -40,6 +40,8 @@ class CurrentTask:
         self.label, self.tensors = passes.task, heads.tensors(passes.task)
         self.returning = self.label in draft.store
         self.classes, self.unlabelled, self.is_routed = attempt.naming.classes, attempt.unlabelled, attempt.is_routed
+        self.protects = attempt.protects  # It comes from `protect`, so its targets are None, and it takes no step.
+        self.imitates = False  # From the first step on, whether a loss holds the outputs on the task's earlier data.
         self.known_columns: list[int] = []  # those whose rows in the head were trained on the same label before
         self.key = len(draft.finished.history) if self.unlabelled else self.label  # what parts file the task under
         self.initial: Values = plan["initial"]  # the tensors before the first task
@@ -151,6 +153,11 @@ class CurrentTask:
     def outputs(self) -> Nest:
         """The model's outputs for `batch`, after the forward pass."""
         return self._host.outputs_of(self.label)
+
+    @property
+    def relies_on_imitation(self) -> bool:
+        """Whether imitation holds all that was learnt before, which it does unless there are other tasks."""
+        return self.imitates and len(self.earlier) == 1
 
     def stop(self) -> None:
         self._host.stop()

@@ -68,6 +68,11 @@ class Passes:
     def are_direct(self) -> bool:
         return self._host.calls_model_directly
 
+    @property
+    def read_labels(self) -> bool:
+        """Whether the outputs depend on the targets, as those of an encoder-decoder model do."""
+        return self._runner.call.reads_labels
+
     def _completed(self, batch: Batch) -> Batch:
         if len(batch) >= len(self.example):
             return batch

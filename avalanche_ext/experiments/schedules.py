@@ -9,10 +9,11 @@ from avalanche.models import avalanche_forward
 
 from avalanche_ext.datasets.batches import read_rows
 from avalanche_ext.experiments.settings import Run
+from avalanche_ext.hosts.scoring import BestEpoch
 from avalanche_ext.inspection.copies import with_values
 from avalanche_ext.inspection.heads import unwrapped
 from avalanche_ext.inspection.tensors import NamedTensors
-from avalanche_ext.methods.stil.early_stopping import BestEpoch, hold_out
+from avalanche_ext.methods.stil.early_stopping import hold_out
 
 
 def schedule_plugins(run: Run) -> list[SupervisedPlugin]:

@@ -54,7 +54,7 @@ class Hooks(SupervisedPlugin):
         # Under the router, other plugins' old samples count as the new task's, so its head needs their classes too.
         replays = attempt.is_routed and (others.read_the_head or keeps_samples(strategy))
         labels.replayed = [each for visit in engine.finished.history if replays for each in visit["classes"]]
-        attempt.head_ids = labels.classes(experience) if engine.heads.grows else []
+        attempt.head_ids = labels.classes(experience) if engine.heads.grows and not attempt.protects else []
         attempt.undo_steps.append(others.restore)
         engine.open(attempt)
         engine.head_may_only_grow, self._host.preparation = others.read_the_head, None
@@ -160,7 +160,7 @@ class Hooks(SupervisedPlugin):
         require_samples(experience)
         if naming := vars(experience).get("naming"):  # Only `learn` and `learning` give one.
             attempt = Attempt(experience.task_label, naming, is_routed=self._engine.infers_task)
-            is_numbered_by_us = experience.is_numbered_by_us
+            attempt.protects, is_numbered_by_us = vars(experience).get("protects", False), experience.is_numbered_by_us
         else:
             label = self._next_label(strategy, is_routed := self._infers_task_of(experience))
             unlabelled = label == 0 and {visit["task"] for visit in finished.history} == {0} and not self.allow_revisit
@@ -168,8 +168,9 @@ class Hooks(SupervisedPlugin):
             attempt = Attempt(label, naming, unlabelled=unlabelled, is_routed=is_routed)
             is_numbered_by_us = is_routed or (label == 0 and not self.allow_revisit)
         self._endings.check_new(experience.dataset if is_numbered_by_us else None, attempt, strategy.train_mb_size)
-        combinations.check_experience(self, strategy, attempt.unlabelled, attempt.is_routed)
-        if attempt.label in finished and not self.allow_revisit:
+        is_meant = attempt.protects or attempt.label == self._engine.protected_task
+        combinations.check_experience(self, strategy, attempt.unlabelled and not is_meant, attempt.is_routed)
+        if attempt.label in finished and not self.allow_revisit and not is_meant:
             combinations.warn_of_training_again(self, finished.name(attempt.label), experience, attempt.unlabelled)
         return attempt
 

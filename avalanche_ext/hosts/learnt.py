@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from avalanche_ext.arguments import FLAG, checked
 from avalanche_ext.core.tree import stored_bytes
 from avalanche_ext.engine import saving
-from avalanche_ext.errors import InputError
+from avalanche_ext.errors import InputError, require
 from avalanche_ext.inspection.classes import Label
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Role
@@ -25,7 +25,7 @@ class LearntTasks:
 
     def predict(self, x: Nest, task: Label | Sequence[Label] | Tensor | None = None) -> Tensor:
         """The logits of a finished task, or of one task per row. With `infer_task` and no task, the log-probabilities
-        of all classes seen. It is safe from many threads, also while a task trains.
+        of all classes seen. The only task needs no name. It is safe from many threads, also while a task trains.
         """
         return self._committed().predict(x, task)
 
@@ -43,7 +43,7 @@ class LearntTasks:
         is_open = attempt and task is not None and task in (attempt.naming.name, attempt.label)
         return list(is_open and attempt.naming.classes.labels or finished.classes(task))
 
-    def export(self, task: Label) -> nn.Module:
+    def export(self, task: Label | None = None) -> nn.Module:
         """A finished task as a plain module in evaluation mode, which needs neither this package nor Avalanche."""
         finished = self._committed()
         model = standalone(finished, finished.label(task))
@@ -76,6 +76,7 @@ class LearntTasks:
 
     def forget(self, task: Label) -> None:
         """Removes a task and its samples, and frees what only it used. No other task changes."""
+        require(task is not None, "task", task, "a name or a number")
         self._plugin._forget(self._committed().label(task))
 
     def inference_bytes(self) -> int:

@@ -20,22 +20,34 @@ from avalanche_ext.inspection.classes import MAX_CLASS_ID, Classes, Label, class
 from avalanche_ext.inspection.targets import Targets
 from avalanche_ext.serving.finished import FinishedTasks
 
+MAX_UNUSED_COLUMNS = 1000
+
 
 def experience_of(
     strategy: Any, dataset: Any, task: Label | None, collate_fn: Callable[..., Any] | None, in_own_loop: bool
 ) -> tuple[DatasetExperience, Any]:
     """The experience, and the user's dataset with each label as the number of its column."""
     engine, finished = strategy.method._attach(strategy), strategy._committed()
-    label, name = _label_and_name(finished, task)
+    label, name = _label_and_name(finished, engine.protected_task if task is None else task)
     if engine.infers_task and label in finished:
         raise InputError(f"With infer_task, task {task!r} cannot be trained further. Call forget({task!r}) first.")
     classes, columns = _classes_and_columns(engine, label, labels_of(dataset), in_own_loop, collate_fn is not None)
     dataset = dataset if columns is None else Numbered(dataset, columns)
-    labelled = with_task_label(dataset, label, collate_fn and OnPlainSamples.of(collate_fn, dataset[0]), columns)
-    experience = EagerCLStream("train", [DatasetExperience(dataset=labelled)])[0]
-    experience.current_experience, experience.is_numbered_by_us = len(finished.history), task is None
-    vars(experience).update(task_label=label, task_labels=[label], naming=Naming(name, classes))
+    experience = as_experience(engine, labelled(dataset, label, collate_fn), label, Naming(name, classes))
+    experience.is_numbered_by_us = task is None and label not in finished
     return experience, dataset
+
+
+def labelled(dataset: Any, task: int, collate_fn: Callable[..., Any] | None) -> Any:
+    columns = dataset.targets if isinstance(dataset, Numbered) else None
+    return with_task_label(dataset, task, collate_fn and OnPlainSamples.of(collate_fn, dataset[0]), columns)
+
+
+def as_experience(engine: Engine, dataset: Any, task: int, naming: Naming, stream: str = "train") -> DatasetExperience:
+    experience = EagerCLStream(stream, [DatasetExperience(dataset=dataset)])[0]
+    experience.current_experience = len(engine.finished.history)
+    vars(experience).update(task_label=task, task_labels=[task], naming=naming, is_numbered_by_us=False)
+    return experience
 
 
 def _classes_and_columns(
@@ -57,13 +69,40 @@ def _classes_and_columns(
     labels = {each for each in set(given) if spelling(each) != str(targets.ignored)}
     own, is_returning = engine.own_classes, task in engine.finished
     known = _known_classes(engine, task) or _classes_of_model(own, labels, in_own_loop)
-    if known.titles[: len(own.labels)] == own.titles and _number_its_columns(own, labels, in_own_loop, is_returning):
+    if are_columns(known, own, labels, in_own_loop, is_returning):
         return known, [class_id(each) if each in labels else targets.ignored for each in given]
     if are_numbers and is_single:  # The model may score choices one by one, and those cannot be renumbered.
         known = known.extended(range(2 if max(given) > MAX_CLASS_ID else max(2, max(given) + 1)))
+    if task == engine.protected_task:
+        known = _with_new_columns(known, labels)
     classes = _extended(known, labels, targets, in_own_loop)
     columns = {each: classes.column(each) for each in labels}
     return classes, [columns.get(each, targets.ignored) for each in given]
+
+
+def are_columns(known: Classes, own: Classes, labels: set[Label], in_own_loop: bool, is_returning: bool) -> bool:
+    """Whether the labels are the numbers of the model's `own` classes, with which the task's `known` ones begin."""
+    return known.titles[: len(own.labels)] == own.titles and _number_its_columns(own, labels, in_own_loop, is_returning)
+
+
+def _with_new_columns(known: Classes, labels: set[Label]) -> Classes:
+    """A protected model is used without us, so a whole number must stay the number of its column."""
+    ids = {each: class_id(each) for each in labels if known.column(each) is None}
+    if known.are_numbered and not known.names and (words := sorted(each for each in ids if ids[each] is None)):
+        raise InputError(
+            f"The model's {len(known.labels)} outputs have no names, so the label {words[0]!r} could be any of them, "
+            "or none. Give each label as the number of its output, and a new class the next number."
+        )
+    if not ids or any(isinstance(each, str) and ids[each] is None for each in ids):
+        return known
+    width = 1 + max(MAX_CLASS_ID if each is None else each for each in ids.values())
+    if width > len(known.labels) + len(ids) + MAX_UNUSED_COLUMNS:
+        raise InputError(f"The model has {len(known.labels)} outputs. Number its new classes from there on.")
+    if known.are_numbered:
+        return known.extended(range(width))
+    if any(class_id(each) is not None for each in known.labels):  # Its classes are called by numbers.
+        return known
+    return Classes(tuple(range(max(width, len(known.labels)))), tuple(known.titles))
 
 
 def _known_classes(engine: Engine, label: int) -> Classes | None:

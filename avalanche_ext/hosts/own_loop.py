@@ -5,7 +5,7 @@ We never see that loop. Torch tells us of every optimizer's step, and all of a s
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -145,7 +145,7 @@ class OwnLoopHost(AvalancheHost):
 
 
 @contextmanager
-def learning(strategy: Any, experience: Any, steps: int | None) -> Iterator[None]:
+def learning(strategy: Any, experience: Any, steps: int | None, validation: Sequence[Any] = ()) -> Iterator[None]:
     method, engine = strategy.method, strategy.method._attach(strategy)
     method._between_tasks(strategy, "learn another task")
     host = OwnLoopHost(strategy, engine, steps)
@@ -154,14 +154,16 @@ def learning(strategy: Any, experience: Any, steps: int | None) -> Iterator[None
             method._ending_on_error(),
             private_randomness(strategy.device, strategy.seed, "experience", strategy.clock.train_exp_counter),
         ):
-            strategy.experience, strategy.is_training = experience, True
+            strategy.experience, strategy.is_training, strategy._eval_streams = experience, True, [validation]
             strategy.model.train()
             method.before_train_dataset_adaptation(strategy)
             strategy.train_dataset_adaptation()
-            strategy.model_adaptation()
+            if not (protects := vars(experience).get("protects")):
+                strategy.model_adaptation()
             engine.host = host
             engine.begin(method.pretrained)
-            _warn_of_missing_parts(engine)
+            if not protects:
+                _warn_of_missing_parts(engine)
             start = engine.weight_norms()
         try:
             with host.following_steps():
@@ -192,7 +194,7 @@ def _store(strategy: Any, engine: Engine, was_loaded: bool) -> None:
     assert task is not None
     batch = task.data.sample(COMPARED_SAMPLES) if was_loaded else None
     loaded = logits_of(task.trial().outputs(batch)) if batch else None
-    strategy.method._end_training(may_be_loaded=was_loaded)
+    strategy.method._end_training(may_be_loaded=was_loaded or task.protects)
     strategy.clock.after_training_exp(strategy)
     strategy.method.after_training_exp(strategy)
     if batch and loaded is not None:

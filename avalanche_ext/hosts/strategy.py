@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import InitVar, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -11,16 +11,17 @@ import torch
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor, nn
 
-from avalanche_ext.arguments import COUNT, checked, whole
+from avalanche_ext.arguments import COUNT, checked, or_none, whole
 from avalanche_ext.compat.default_evaluator import default_evaluator
 from avalanche_ext.compat.old_checkpoints import strategy_from_0_1
 from avalanche_ext.compat.pickling import PickledByPublicName
 from avalanche_ext.engine.saving import PathLike
-from avalanche_ext.hosts import own_loop
+from avalanche_ext.errors import InputError
+from avalanche_ext.hosts import own_loop, protecting, scoring
 from avalanche_ext.hosts.hosting import Hosting
 from avalanche_ext.hosts.learnt import LearntTasks
 from avalanche_ext.hosts.loop import Loop
-from avalanche_ext.hosts.new_task import experience_of, progress_bar
+from avalanche_ext.hosts.new_task import as_experience, experience_of, labelled, progress_bar
 from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
 from avalanche_ext.inspection.classes import Label
 
@@ -119,17 +120,36 @@ class ContinualStrategy(PickledByPublicName, LearntTasks, Hosting, Loop, Templat
         self.method: Any = method
         method._attach(self)
 
-    def learn(self, dataset: Any, task: Label | None = None, collate_fn: Callable[..., Any] | None = None) -> Any:
+    def learn(
+        self,
+        dataset: Any,
+        task: Label | None = None,
+        collate_fn: Callable[..., Any] | None = None,
+        validation: Any = None,
+        patience: int | None = None,
+    ) -> Any:
         """Trains one task from a plain dataset, and returns its name or number.
 
         :param dataset: Its samples are (x, y), or dicts with `labels` among their keys. Labels may be text. The task
             gets a head of its own size, and `classes(task)` says what each column of its logits stands for.
-        :param task: A name or a number. Without one, the task gets the next free number.
+        :param task: A name or a number. Without one, the task gets the next free number or, after `protect`, the
+            protected model is updated.
         :param collate_fn: Turns a list of samples into a batch, for example by padding them.
+        :param validation: Samples of the same form that are not trained on. A method that holds samples out takes
+            these instead, and `eval_every` logs the metrics on them.
+        :param patience: Stop after this many epochs without a lower loss on `validation`.
         """
+        if checked("patience", patience, or_none(COUNT)) and validation is None:
+            raise InputError("Early stopping needs samples to judge by. Give them as validation=…")
         experience, _ = experience_of(self, dataset, task, collate_fn, in_own_loop=False)
-        with progress_bar(self, experience.naming.name or experience.task_label):
-            self.train(experience)
+        held_out, _ = self._validation_stream(experience, validation, collate_fn)
+        with ExitStack() as stack:
+            stack.enter_context(self._as_ordinary_model(experience))
+            stack.enter_context(progress_bar(self, experience.naming.name or experience.task_label))
+            if patience:
+                self.plugins.append(stopping := scoring.StopEarly(held_out[0].dataset, int(patience)))
+                stack.callback(self.plugins.remove, stopping)
+            self.train(experience, [held_out] if held_out else None)
         return self.finished_tasks()[-1]
 
     @contextmanager
@@ -139,18 +159,47 @@ class ContinualStrategy(PickledByPublicName, LearntTasks, Hosting, Loop, Templat
         task: Label | None = None,
         steps: int | None = None,
         collate_fn: Callable[..., Any] | None = None,
+        validation: Any = None,
     ) -> Iterator[Any]:
         """As `learn`, but inside this block your own loop or a `transformers.Trainer` trains `strategy.model`, or you
         load weights into it. Leaving the block stores the task, and an exception undoes it.
 
-        It gives `dataset` with each label as the number of its column. Whole-number labels stay as they are.
+        It gives `dataset` with each label as the number of its column. Whole-number labels stay as they are. With
+        `validation`, it gives a pair of both, numbered alike.
 
         :param steps: How many steps your optimizer will take.
         """
         steps = None if steps is None else checked("steps", steps, whole("a whole number from 0", lambda n: n >= 0))
         experience, numbered = experience_of(self, dataset, task, collate_fn, in_own_loop=True)
-        with own_loop.learning(self, experience, steps):
-            yield numbered
+        held_out, validation = self._validation_stream(experience, validation, collate_fn)
+        with self._as_ordinary_model(experience), own_loop.learning(self, experience, steps, held_out):
+            yield (numbered, validation) if held_out else numbered
+
+    def protect(self, dataset: Any, collate_fn: Callable[..., Any] | None = None) -> None:
+        """Says that the model knows this data already, and must go on knowing it. Nothing is trained.
+
+        From then on, `learn` without a task updates this one model, and each update is protected in turn.
+
+        :param dataset: Inputs of the old data. Labels are not needed, and not read.
+        """
+        protecting.protect(self, dataset, collate_fn)
+
+    def imitation_loss(self) -> Tensor:
+        """Inside `learning` on a protected model, add this to the loss of every step. `learn` does so by itself."""
+        engine = self.method._attach(self)
+        if engine.task is None or engine.imitation is None or engine.task.label != engine.protected_task:
+            raise InputError("There is no update to add this to. Call protect(), and then this inside `learning`.")
+        return engine.imitation.loss(engine.task)
+
+    def evaluate(
+        self, dataset: Any, task: Label | None = None, collate_fn: Callable[..., Any] | None = None
+    ) -> dict[str, Any]:
+        """The `accuracy`, from 0 to 1, and the mean `loss` on samples as `learn` takes them. Nothing is logged.
+
+        :param task: It can be left out if there is one task, a protected model or a router. Before the first task, and
+            inside `learning`, leaving it out scores the model as it is.
+        """
+        return scoring.evaluate(self, dataset, task, collate_fn)
 
     def load(self, path: PathLike) -> None:
         """Takes on a saved state, in place. A file that is refused leaves the strategy as it was."""
@@ -159,6 +208,21 @@ class ContinualStrategy(PickledByPublicName, LearntTasks, Hosting, Loop, Templat
     @property
     def _plugin(self) -> MethodPlugin:
         return self.method
+
+    def _validation_stream(
+        self, experience: Any, dataset: Any, collate_fn: Callable[..., Any] | None
+    ) -> tuple[list[Any], Any]:
+        """The stream has one experience, or none without a `dataset`. Beside it comes the numbered dataset."""
+        if dataset is None:
+            return [], None
+        engine, task, naming = self.method._engine, experience.task_label, experience.naming
+        if not len(numbered := scoring.in_columns_of(engine, naming.classes, dataset, "Validation leaves them out.")):
+            raise InputError("No validation sample has a label that the task has. Label both datasets alike.")
+        return [as_experience(engine, labelled(numbered, task, collate_fn), task, naming, "validation")], numbered
+
+    def _as_ordinary_model(self, experience: Any) -> AbstractContextManager[None]:
+        is_update = experience.task_label == self.method._engine.protected_task
+        return protecting.keeping_modes(self.model) if is_update else nullcontext()
 
     def _experiences_to_train(self, experiences: list[Any]) -> Iterator[Any]:
         """Tasks that arrive together are learnt in turn. Finished ones among new ones count as replay."""

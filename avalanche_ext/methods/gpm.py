@@ -10,7 +10,8 @@ It is STIL's bases and projection, without the detector and the transfer. We dep
 
 from dataclasses import dataclass
 
-from avalanche_ext.arguments import Count, Flag, SharePerLayer
+from avalanche_ext.arguments import Amount, Count, Flag, SharePerLayer
+from avalanche_ext.engine.imitation import Imitation
 from avalanche_ext.engine.part import Part
 from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
 from avalanche_ext.hosts.strategy import ContinualStrategy
@@ -28,6 +29,7 @@ class GPMArguments(Arguments):
     energy_step: EnergyStep = 0
     centred: Flag = True
     basis_samples: Count = 1000
+    imitation: Amount = 1.0
 
 
 @dataclass(kw_only=True, eq=False)
@@ -38,7 +40,8 @@ class GPMPlugin(GPMArguments, MethodPlugin):
     search, additions = {"energy": "0.7..0.99"}, CENTRED_ENERGY
 
     def parts(self) -> list[Part]:
-        return [FrozenNorms(), *self.projection(), FitStatistics(rounded=True), RefreshStatistics()]
+        statistics = FitStatistics(rounded=True), RefreshStatistics()
+        return [Imitation(self.imitation), FrozenNorms(), *self.projection(), *statistics]
 
     def projection(self) -> list[Part]:
         """The parts that grow the bases and constrain the steps. A projection method of your own overrides this."""
@@ -54,6 +57,8 @@ class GPM(GPMArguments, ContinualStrategy):
     :param centred: Our rule: `energy` is a share of the inputs' variance, so that their mean cannot fill it. `False`
         counts the energy about zero, as the paper does, and needs normalised inputs.
     :param basis_samples: How many of a task's samples its input directions are measured on.
+    :param imitation: After `protect`, the weight of the loss that holds the old outputs. More keeps the old better, and
+        learns the new less well.
     """
 
     plugin_type = GPMPlugin

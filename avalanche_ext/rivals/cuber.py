@@ -83,7 +83,7 @@ class BackwardRegion(TrustRegion):
 
     def after_storing(self, task: CurrentTask) -> None:
         kept = self.state["gradients"][task.label] = {}
-        for name, gradient in task.gradients(task.names(Role.LAYER), GRADIENT_SAMPLES).items():
+        for name, gradient in task.gradients([] if task.protects else task.names(Role.LAYER), GRADIENT_SAMPLES).items():
             scaled = normalize(self.rows(task, name, gradient).flatten(), p=torch.inf, dim=0, eps=1e-30)
             kept[name] = (127 * scaled).round().to(torch.int8)
 

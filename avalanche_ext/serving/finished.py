@@ -92,7 +92,11 @@ class FinishedTasks:
         return max([self.labels_used, *(visit["task"] + 1 for visit in self.history)])
 
     def label(self, task: object) -> int:
-        """The number of a finished task, from its name or its number."""
+        """The number of a finished task, from its name or its number. The only task needs neither."""
+        if task is None and len(self.store.labels) == 1:
+            return self.store.labels[0]
+        if task is None:
+            raise InputError(f"Give the task, since there is not just one. Finished tasks: {self._listed()}.")
         given = task.item() if hasattr(task, "item") and getattr(task, "ndim", 0) == 0 else task
         label = self.named(given) if isinstance(given, str) else given
         if not isinstance(label, Integral | float) or label not in self.store:
@@ -132,7 +136,7 @@ class FinishedTasks:
     def predict(self, x: Nest, task: object) -> Tensor:
         """The logits under one task, or under one task per row. With no task, log-probabilities of all classes."""
         x, device = self._placed(x), self.store.device
-        if task is None:
+        if task is None and (self.router is not None or len(self.store.labels) != 1):
             return self.routed(x, lambda rows, label: self._logits(take_rows(x, rows), label))
         is_per_row = isinstance(task, list | tuple) or getattr(task, "ndim", 0) > 0
         given = np.asarray(task.cpu() if isinstance(task, Tensor) else task, object).flatten() if is_per_row else [task]

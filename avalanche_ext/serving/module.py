@@ -45,11 +45,11 @@ class TaskModels(nn.Module):
 
     def generate(self, *args: Any, task: Label | None = None, **kwargs: Any) -> Any:
         """The `generate` of a Hugging Face model, with one task's weights. With no task, each prompt's is found."""
-        if task is None:
+        if task is None and len(self._finished.store.labels) != 1:
             return generation.generate_routed(self._finished, *args, **kwargs)
         return generation.generate(self._finished, self._finished.label(task), *args, **kwargs)
 
-    def export(self, task: Label) -> nn.Module:
+    def export(self, task: Label | None = None) -> nn.Module:
         """One task as a plain module in evaluation mode, which needs neither this package nor Avalanche."""
         return standalone(self._finished, self._finished.label(task))
 

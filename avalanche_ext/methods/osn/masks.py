@@ -33,6 +33,7 @@ class Subnetworks(Part):
     """
 
     roles, treatment = (Role.LAYER, Role.MATRIX), "masked"
+    can_rewind = False
     _score_optimizer: torch.optim.Optimizer | None
 
     def __init__(self, density: float, score_lr: float, partition: Partition | None = None) -> None:

@@ -39,6 +39,13 @@ def unprotected_energy(inputs: InputGram, energy: float, centred: bool) -> Tenso
     return (1 - energy) * (inputs.variance if centred else inputs.energy)
 
 
+def blank_adapters(task: CurrentTask) -> dict[str, str]:
+    """By the B of each of PEFT's LoRA adapters that is still zero, its A."""
+    layers = task.matrices(Role.LAYER)
+    pairs = {name: name.replace(".lora_B.", ".lora_A.") for name in layers if ".lora_B." in name}
+    return {b: a for b, a in pairs.items() if a in layers and not task.tensors[b].any()}
+
+
 class Bases(Part):
     """Grows each layer's basis after every task, by the `energy`, `energy_step`, `centred` and `basis_samples` of the
     plugin that it is given.
@@ -66,6 +73,7 @@ class Bases(Part):
 
     def after_storing(self, task: CurrentTask) -> None:
         names, rise = task.matrices(Role.LAYER, Role.HEAD), self.energy_step * len(self.state["tasks"])
+        blank = blank_adapters(task) if task.protects else {}
         for name, inputs in task.layer_inputs(names, self.samples):
             energy = min(1.0, self.energy[min(names.index(name), len(self.energy) - 1)] + rise)
             unprotected, known = unprotected_energy(inputs, energy, self.centred), self.protecting(name, task.label)
@@ -73,6 +81,8 @@ class Bases(Part):
                 head, added = self.state["heads"].setdefault(task.label, {}), inputs.basis(unprotected, known)
                 head[name] = added if known is None else torch.cat([known, added], dim=-1)
                 continue
+            if name in blank:  # Its inputs will vanish once A has turned, so none of them needs protection.
+                unprotected = 2 * inputs.energy
             old = inputs.empty_basis() if known is None else known
             added, needs = self.grow(inputs, old, unprotected.to(old.dtype).to(old.device))
             self.state["bases"].setdefault(name, []).append(added)
@@ -112,6 +122,11 @@ class Bases(Part):
     def protecting(self, name: str, task: int, without: Collection[int] = ()) -> Tensor | None:
         """B or, for a head, the bases of that task's earlier data. None if the weight's inputs were never seen."""
         return self.basis(name, without) if name in self.state["bases"] else self.state["heads"].get(task, {}).get(name)
+
+    def strongest(self, name: str, task: int, share: float) -> Tensor:
+        """Of what each experience added to `protecting`, the directions that held the most of its inputs."""
+        parts = self.state["bases"].get(name) or [self.state["heads"][task][name]]
+        return torch.cat([part[..., : round(share * part.shape[-1])] for part in parts], dim=-1)
 
     def forget(self, task: int) -> None:
         """Later tasks rely on the directions that a task added, so only those of the latest tasks open again."""

@@ -27,7 +27,7 @@ class FrozenNorms(Part):
     """Norm layers learn on the first task only, as Appendix B says.
 
     A task that is trained further has one copy of its biases and running statistics for its old and its new data. So
-    then those are frozen too. A stream without task labels is such a task.
+    then those are frozen too. A stream without task labels is such a task. Under imitation, only the statistics are.
     """
 
     roles, treatment = (Role.NORM,), "frozen after the first task"
@@ -52,11 +52,11 @@ class FrozenNorms(Part):
         self._frozen = {name: task.tensors[name].detach().clone() for name in names}
 
     def constrain_step(self, task: CurrentTask) -> None:
-        if self._frozen:
+        if self._frozen and not task.relies_on_imitation:
             task.tensors.assign(self._frozen)
 
     def finish(self, task: CurrentTask) -> None:
-        task.tensors.assign(self._frozen)
+        self.constrain_step(task)
         self._let_norms_train()
 
     def encode(self, task: CurrentTask) -> None:

@@ -1,16 +1,13 @@
 """Samples that training never sees, and early stopping on them. The job's plateau schedule uses it too."""
 
-import math
-
 import torch
 from avalanche.benchmarks.utils import AvalancheDataset
 
-from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.part import Part
 from avalanche_ext.engine.samples import TaskData
 from avalanche_ext.engine.task import CurrentTask
-from avalanche_ext.inspection.tensors import NamedTensors
+from avalanche_ext.hosts.scoring import BestEpoch
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 300
@@ -20,19 +17,6 @@ def hold_out(dataset: AvalancheDataset, count: int) -> tuple[AvalancheDataset, A
     """`count` random samples, and the rest."""
     order = torch.randperm(len(dataset)).tolist()
     return dataset.subset(order[:count]), dataset.subset(order[count:])
-
-
-class BestEpoch:
-    def __init__(self) -> None:
-        self.weights: Values = {}
-        self._loss, self._epochs_since = math.inf, 0
-
-    def epochs_since(self, loss: float, model: NamedTensors) -> int:
-        """Takes an epoch's held-out loss, and returns how many epochs have passed since the lowest."""
-        self._epochs_since += 1
-        if loss < self._loss:
-            self.weights, self._loss, self._epochs_since = model.snapshot(), loss, 0
-        return self._epochs_since
 
 
 class HoldOut(Part):

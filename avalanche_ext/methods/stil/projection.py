@@ -11,17 +11,21 @@ import torch
 from torch import Tensor
 
 from avalanche_ext.core import rounding
+from avalanche_ext.core.batched import equal_names
+from avalanche_ext.core.null_space import NullSpace
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.part import Part, RoomWarning
 from avalanche_ext.engine.task import CurrentTask
 from avalanche_ext.inspection.layers import is_transposed
 from avalanche_ext.inspection.roles import Role
 from avalanche_ext.inspection.tensors import owner
-from avalanche_ext.methods.stil.bases import Bases
+from avalanche_ext.methods.stil.bases import Bases, blank_adapters
 from avalanche_ext.methods.stil.constraint import Constraint, ProjectedWeight, as_rows
 from avalanche_ext.store.encodings import Sum, rounded
 
 BITS_PER_WEIGHT = 4
+# Beside imitation, closing more of the directions learnt less on validation data, and kept no more.
+CLOSED_UNDER_IMITATION = 0.05
 
 
 class OrthogonalSteps(Part):
@@ -47,10 +51,12 @@ class OrthogonalSteps(Part):
         return as_rows(tensor, self.bases.state["bases"][name][0], is_transposed(task.tensors.modules[owner(name)]))
 
     def begin(self, task: CurrentTask) -> None:
+        if task.returning and not task.protects:
+            self._turn_blank_adapters(task)
         for name in task.matrices(Role.LAYER, *[Role.HEAD] * task.returning) if self.bases.state["tasks"] else ():
             # A head of an unregistered type has no bases, and so must not move at all.
             has_bases = self.bases.protecting(name, task.label) is not None
-            (self.starts if has_bases else self._frozen)[name] = task.tensors[name].detach().clone()
+            (self.starts if has_bases else self._frozen)[name] = _kept(task, name, task.tensors[name].detach())
         self._is_sgd = is_sgd = type(task.optimizer) is torch.optim.SGD
         self._steps_leave_null_space = not is_sgd or any(group["weight_decay"] for group in task.optimizer.param_groups)
 
@@ -107,6 +113,7 @@ class OrthogonalSteps(Part):
             weight, inherited = task.tensors[name].detach(), task.inherited(name)
             own = inherited.own if isinstance(inherited, Sum) else None
             shared = weight - new.get(name, 0) - (0 if own is None else task.store.value(own))
+            shared = _kept(task, name, shared) if task.protects else shared
             task.draft.keep_shared(
                 name, shared, rounded(own, weight, packed[name], task.label) if packed.get(name) else own
             )
@@ -119,9 +126,19 @@ class OrthogonalSteps(Part):
         self.starts: Values = {}
         self._frozen: Values = {}
 
+    def _turn_blank_adapters(self, task: CurrentTask) -> None:
+        """A new LoRA adapter adds B A x, with B at zero. So A can leave the old inputs' directions at no cost, and then
+        whatever B learns is lost on them.
+        """
+        for a in blank_adapters(task).values():
+            if (basis := self.bases.protecting(a, task.label)) is not None:
+                task.tensors.assign({a: NullSpace(basis).project(task.tensors[a].detach())})
+
     def _projected(self, task: CurrentTask, name: str) -> ProjectedWeight:
         of_head = self.bases.protecting(name, task.label) if task.role(name) == Role.HEAD else None
         constraint = self.constraint(task, name) if of_head is None else Constraint(closed=of_head)
+        if task.relies_on_imitation:
+            constraint = Constraint(closed=self.bases.strongest(name, task.label, CLOSED_UNDER_IMITATION))
         if constraint.damped is None:
             # With all of B closed, little of the gradient is left, and Adam would scale that up to a whole step along
             # the old inputs' unprotected rest. So there it sees the whole gradient, and its step is projected.
@@ -142,3 +159,11 @@ class OrthogonalSteps(Part):
             return []
         rates = {id(p): float(group["lr"]) for group in task.optimizer.param_groups for p in group["params"]}
         return [(weight, rates[id(weight.weight)]) for weight in damped if id(weight.weight) in rates]
+
+
+def _kept(task: CurrentTask, name: str, value: Tensor) -> Tensor:
+    """A copy of `value` or, to save a large model's memory, the stored weight if that is the same."""
+    stored = task.store.shared.get(name, task.initial.get(name))
+    if stored is not None and stored.stride() == value.stride() and equal_names({name: value}, {name: stored}):
+        return stored
+    return value.clone()

@@ -59,6 +59,7 @@ from avalanche_ext.arguments import (
     Threshold,
     or_none,
 )
+from avalanche_ext.engine.imitation import Imitation
 from avalanche_ext.engine.part import Part
 from avalanche_ext.hosts.plugin import Arguments, MethodPlugin
 from avalanche_ext.hosts.strategy import ContinualStrategy
@@ -89,6 +90,7 @@ class STILArguments(Arguments):
     patience: Annotated[int | None, or_none(COUNT)] = None
     refresh_statistics: Annotated[bool | None, or_none(FLAG)] = None
     compared_tasks: Annotated[int | None, or_none(COUNT)] = 9
+    imitation: Amount = 1.0
 
 
 @dataclass(kw_only=True, eq=False)
@@ -107,7 +109,7 @@ class STILPlugin(STILArguments, MethodPlugin):
         start = StartFromSimilarTasks(detector, self.transfer_head)
         bases = Bases(self, keep_subspaces=self.top_k > 0)
         steps = StepsNearSimilarTasks(bases, detector, self.open_similar)
-        parts = [FrozenNorms(), detector, start, bases, steps, FitStatistics(rounded=True)]
+        parts = [Imitation(self.imitation), FrozenNorms(), detector, start, bases, steps, FitStatistics(rounded=True)]
         if self.similarity_loss:
             parts.append(SimilarityLoss(steps, detector, self.similarity_loss))
         if self.patience:
@@ -146,6 +148,8 @@ class STIL(STILArguments, ContinualStrategy):
         `False` switches this off.
     :param compared_tasks: Our shortcut: a new task is compared with at most this many earlier ones, which are the
         latest few and those whose features have the nearest mean. `None` compares it with all, as the paper does.
+    :param imitation: After `protect`, the weight of the loss that holds the old outputs. More keeps the old better, and
+        learns the new less well.
     """
 
     plugin_type = STILPlugin
