@@ -229,7 +229,7 @@ TEXT_TRIALS = {
     LOWER: grid([0.0001, 0.0003]),
     REPLAY: grid([0.001, 0.003]),
     OSF: grid([0.0001, 0.0003], rank=[0.5]),
-    OURS: grid([0.001, 0.003]),
+    OURS: grid([0.003], imitation=[0.3, 1]),
 }
 
 

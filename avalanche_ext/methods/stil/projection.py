@@ -24,7 +24,8 @@ from avalanche_ext.methods.stil.constraint import Constraint, ProjectedWeight, a
 from avalanche_ext.store.encodings import Sum, rounded
 
 BITS_PER_WEIGHT = 4
-# Beside imitation, closing more of the directions learnt less on validation data, and kept no more.
+# Beside imitation, closing more of the directions learnt less on validation data, and kept no more. So did closing any
+# in a LoRA adapter, which starts outside them.
 CLOSED_UNDER_IMITATION = 0.05
 
 
@@ -138,7 +139,8 @@ class OrthogonalSteps(Part):
         of_head = self.bases.protecting(name, task.label) if task.role(name) == Role.HEAD else None
         constraint = self.constraint(task, name) if of_head is None else Constraint(closed=of_head)
         if task.relies_on_imitation:
-            constraint = Constraint(closed=self.bases.strongest(name, task.label, CLOSED_UNDER_IMITATION))
+            share = 0 if ".lora_" in name else CLOSED_UNDER_IMITATION
+            constraint = Constraint(closed=self.bases.strongest(name, task.label, share))
         if constraint.damped is None:
             # With all of B closed, little of the gradient is left, and Adam would scale that up to a whole step along
             # the old inputs' unprotected rest. So there it sees the whole gradient, and its step is projected.
