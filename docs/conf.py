@@ -32,7 +32,7 @@ html_static_path = html_css_files = ["site.css"]
 
 NAVIGATION = {
     "Start": "tutorial choosing",
-    "Use": "models data adding_tasks pretrained without_labels hub_table plugins saving experiments machines",
+    "Use": "models data adding_tasks updating pretrained without_labels hub_table plugins saving experiments machines",
     "Methods": "methods stil osn plus rivals",
     "Evidence": "results reproduction speed",
     "Look up": "reference api own_method contributing ../CHANGELOG",

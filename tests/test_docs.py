@@ -177,3 +177,16 @@ def test_the_language_model_example(tmp_path, monkeypatch, capsys):
     config = transformers.GPT2Config(vocab_size=save_tokenizer(tmp_path), n_embd=16, n_layer=1, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     assert run_example("language_model.py", ["--model", tmp_path, "--samples", 20], monkeypatch, capsys) == ["0"] * 2
+
+
+def test_the_example_that_keeps_what_it_knew(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.3, "eos_token_id": 3}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=save_tokenizer(tmp_path), **sizes)).save_pretrained(
+        tmp_path
+    )
+    monkeypatch.setattr(sys, "argv", ["example", "--model", ".", "--samples", "40"])
+    runpy.run_path(str(ROOT / "examples" / "keep_what_it_knew.py"))
+    before, plain, protected = map(float, re.findall(r"(\S+) on the new text", capsys.readouterr().out))
+    assert max(plain, protected) < before
+    assert Path("old_against_new.png").exists()
