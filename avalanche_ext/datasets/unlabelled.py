@@ -17,7 +17,7 @@ _TARGET_KEYS = ("labels", "label", *SPAN_KEYS, TASK_KEY)
 
 
 def without_targets(data: Any, task: int, collate_fn: Callable[..., Any] | None, keeps_labels: bool) -> Any:
-    """A dataset whose batches have None for their targets. An encoder-decoder model `keeps_labels` that there are."""
+    """A dataset whose batches have None for their targets. An encoder-decoder model `keeps_labels`."""
     require_indexable(data)
     if isinstance(data, Mapping | str) or hasattr(data, "iloc") or not len(data):
         raise InputError("There must be a dataset or a list with at least one sample: an input, (x, y), or a dict.")
@@ -47,6 +47,8 @@ class _Inputs:
         x, y = batch[0] if isinstance(samples[0], list | tuple) and isinstance(batch, list | tuple) else batch, None
         if isinstance(x, Mapping):
             y = x.get("labels") if self._keeps_labels else None
+            if self._keeps_labels and y is None and "decoder_input_ids" not in x:
+                raise InputError("An encoder-decoder model needs `labels` in its old samples, such as its own answers.")
             x = as_batch({key: x[key] for key in x if key not in _TARGET_KEYS} | {"labels": None}, None)[0]
         if not any(tensor.dim() for tensor in tensors_in(x)):
             raise InputError(f"A sample such as {samples[0]!r:.60} is no tensor. Give a collate_fn that makes it one.")

@@ -2,14 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from avalanche_ext.core.batched import as_numbers
+from avalanche_ext.core.batched import as_numbers, equal_names
 from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.engine import checks, head_size, thawing
 from avalanche_ext.engine.attempt import Attempt, Naming, Stage  # Checkpoints of version 0.3 look for Naming here.
@@ -107,6 +107,8 @@ class Engine:
         attempt, data = self.attempt, self._data
         assert attempt is not None and data is not None
         label, classes = attempt.label, attempt.naming.classes
+        # The user holds a protected model, and may have changed it. So it goes on as it is, and not as it was stored.
+        as_it_is = self.heads.tensors(label).parameters.copy() if label == self.protected_task else None
         if not classes.labels and not attempt.protects:
             self.restore_head_size(label)
         trained = self.groups.install(self.host.optimizer, self.heads.tensors(label).parameters)
@@ -124,7 +126,7 @@ class Engine:
         attempt.naming = Naming(attempt.naming.name, replace(classes, form=form))
         draft = Draft(self.finished, label, self.plan["initial"])
         task = self.task = CurrentTask(self.host, self.heads, self.plan, passes, data, draft, attempt)
-        self._load_start(task, has_new_head)
+        self._load_start(task, has_new_head, as_it_is)
         checks.check_classes(task)
         self.notice_thawing(self.host.optimizer)
         self.run(Part.choose_start)
@@ -201,6 +203,16 @@ class Engine:
                 stacklevel=2,
             )
 
+    def require_unchanged_model(self, action: str) -> None:
+        """What a user has changed in a protected model must not be dropped in silence."""
+        if self.open_attempt is None and (label := self.protected_task) is not None:
+            stored, live = self.finished.store.values(label), self.heads.tensors(label)
+            if changed := [name for name in live if name not in stored or not equal_names({name: live[name]}, stored)]:
+                raise InputError(
+                    f"The model's {changed[0]} has changed since the last update, and {action}() would not have that. "
+                    "Call protect() again to take the model as it is, or make such changes inside `learning`."
+                )
+
     def progress(self) -> Progress:
         """All that has been learnt, as of the last finished task."""
         if self.open_attempt is not None and self._before is not None:
@@ -260,13 +272,13 @@ class Engine:
         with private_randomness(self.runner.device, self.host.seed, "head", label):
             head_size.resize(self.heads.tensors(0), weight, names)
 
-    def _load_start(self, task: CurrentTask, has_new_head: bool) -> None:
+    def _load_start(self, task: CurrentTask, has_new_head: bool, as_it_is: Mapping[str, Tensor] | None) -> None:
         """A returning task goes on from its own tensors. A new one gets the shared weights and the initial head."""
         shared, tensors = task.store.shared, task.tensors
         if resized := [name for name in shared if name not in tensors or tensors[name].shape != shared[name].shape]:
             raise UnsafeModelError(
                 f"{', '.join(resized)} changed shape, but earlier tasks share it. Let only Avalanche's classifiers "
-                "grow, or use ONE."
+                "grow, and add any adapter before the first task and before protect(). Or use ONE."
             )
         latest = task.store.tasks[task.earlier[-1]] if task.earlier else {}
         if removed := [name for name in latest if name not in tensors]:
@@ -283,7 +295,12 @@ class Engine:
                     f"Task {task.label} was trained with a larger {smaller[0]} than the model now has. Give the model "
                     f"that layer again, in the shape {tuple(stored[smaller[0]])}, before training the task further."
                 )
-            task.inherit(task.label, [name for name in tensors if task.role(name) != Role.CLASSES])
+            if as_it_is is None:
+                task.inherit(task.label, [name for name in tensors if task.role(name) != Role.CLASSES])
+            elif head := {name: as_it_is[name] for name in task.names(Role.HEAD)}:
+                tensors.assign(head)  # New classes only add rows.
+                rows = task.classes_of(task.label).labels or range(len(next(iter(head.values()))))
+                task.known_columns = list(range(len(rows)))
         elif not task.protects and (task.earlier or task.classes.labels):
             tensors.assign(shared)
             if not self.heads.multi_heads:

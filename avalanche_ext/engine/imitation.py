@@ -121,7 +121,8 @@ def _distances(logits: Tensor, kept: Kept, task: CurrentTask) -> Tensor:
 def _class_axis(logits: Tensor, task: CurrentTask) -> int | None:
     """The update's own targets show whether the outputs are scores of classes that exclude one another."""
     targets, y = task.passes.targets, task.passes.example[1]
-    if logits.dim() < 2 or isinstance(targets.criterion, nn.BCEWithLogitsLoss | nn.BCELoss):
+    is_binary = isinstance(targets.criterion, nn.BCEWithLogitsLoss | nn.BCELoss)
+    if logits.dim() < 2 or is_binary or not targets.may_be_classified:
         return None
     if logits.dim() == 2:
         return 1 if logits.shape[1] > 1 and task.classes.form != TargetForm.OTHER else None

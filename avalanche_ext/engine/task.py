@@ -154,11 +154,6 @@ class CurrentTask:
         """The model's outputs for `batch`, after the forward pass."""
         return self._host.outputs_of(self.label)
 
-    @property
-    def relies_on_imitation(self) -> bool:
-        """Whether imitation holds all that was learnt before, which it does unless there are other tasks."""
-        return self.imitates and len(self.earlier) == 1
-
     def stop(self) -> None:
         self._host.stop()
 

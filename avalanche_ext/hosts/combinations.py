@@ -64,6 +64,14 @@ def require_no_task_label(method: object, experience: Any) -> None:
         )
 
 
+def require_one_model(protected: int | None, label: int) -> None:
+    if protected not in (None, label):
+        raise InputError(
+            "This strategy protects one model, so it takes no other task. Leave out the task, or its label. For "
+            "separate tasks, build a strategy on export(), and do not call protect()."
+        )
+
+
 def check_experience(method: Any, strategy: Any, unlabelled: bool, infers_task: bool) -> None:
     """`unlabelled` is true for a further experience of a stream without task labels."""
     name, experience = type(method).__name__.removesuffix("Plugin"), strategy.experience

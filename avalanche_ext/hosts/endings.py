@@ -45,6 +45,8 @@ class Endings:
             note = None if isinstance(error, InputError) else "No task had begun, so nothing has changed."
         elif attempt.stage == Stage.COMMITTED:
             note = f"Task {attempt.naming.name or attempt.label!r} was stored. Go on with the next one, or forget it."
+        elif attempt.protects:
+            note = "Nothing has changed."
         else:
             note = f"Task {attempt.naming.name or attempt.label!r} was undone. It can be trained again."
         if note and note not in getattr(error, "__notes__", ()):

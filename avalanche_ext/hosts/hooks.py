@@ -168,6 +168,7 @@ class Hooks(SupervisedPlugin):
             attempt = Attempt(label, naming, unlabelled=unlabelled, is_routed=is_routed)
             is_numbered_by_us = is_routed or (label == 0 and not self.allow_revisit)
         self._endings.check_new(experience.dataset if is_numbered_by_us else None, attempt, strategy.train_mb_size)
+        combinations.require_one_model(self._engine.protected_task, attempt.label)
         is_meant = attempt.protects or attempt.label == self._engine.protected_task
         combinations.check_experience(self, strategy, attempt.unlabelled and not is_meant, attempt.is_routed)
         if attempt.label in finished and not self.allow_revisit and not is_meant:

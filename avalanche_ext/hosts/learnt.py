@@ -46,6 +46,8 @@ class LearntTasks:
     def export(self, task: Label | None = None) -> nn.Module:
         """A finished task as a plain module in evaluation mode, which needs neither this package nor Avalanche."""
         finished = self._committed()
+        if engine := vars(self._plugin).get("_engine"):
+            engine.require_unchanged_model("export")
         model = standalone(finished, finished.label(task))
         if hasattr(model, "peft_config") and (plan := self._plugin._plan) is not None:
             warn_of_unsaved_statistics(model, plan["initial"])
@@ -72,6 +74,7 @@ class LearntTasks:
             frozen_weights = not (inference_only and plugin._plan and plugin._plan["pretrained"])
         contents = checked("inference_only", inference_only, FLAG), checked("frozen_weights", frozen_weights, FLAG)
         engine = plugin._engine if "_host" in vars(plugin) else plugin._attach(plugin._strategy)
+        engine.require_unchanged_model("save")
         saving.save(engine, plugin._name, plugin._arguments, path, *contents, checked("overwrite", overwrite, FLAG))
 
     def forget(self, task: Label) -> None:

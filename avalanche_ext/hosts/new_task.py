@@ -60,6 +60,9 @@ def _classes_and_columns(
     are_numbers, by_cross_entropy = not isinstance(given[0], str), targets.wants_class_ids and not in_own_loop
     if are_numbers and is_single and not by_cross_entropy:
         return Classes(), None
+    is_protected = task == engine.protected_task
+    if are_numbers and is_protected and not targets.may_be_classified:
+        return engine.finished.outlines[task].classes, None
     if any(isinstance(each, float) for each in given):
         if (odd := next((each for each in given if each % 1), None)) and by_cross_entropy and not is_collated:
             raise InputError(f"A sample has the label {odd}, which is no class. To regress, pass a loss such as MSE.")
@@ -73,7 +76,7 @@ def _classes_and_columns(
         return known, [class_id(each) if each in labels else targets.ignored for each in given]
     if are_numbers and is_single:  # The model may score choices one by one, and those cannot be renumbered.
         known = known.extended(range(2 if max(given) > MAX_CLASS_ID else max(2, max(given) + 1)))
-    if task == engine.protected_task:
+    if is_protected:
         known = _with_new_columns(known, labels)
     classes = _extended(known, labels, targets, in_own_loop)
     columns = {each: classes.column(each) for each in labels}
@@ -92,6 +95,11 @@ def _with_new_columns(known: Classes, labels: set[Label]) -> Classes:
         raise InputError(
             f"The model's {len(known.labels)} outputs have no names, so the label {words[0]!r} could be any of them, "
             "or none. Give each label as the number of its output, and a new class the next number."
+        )
+    folded = {title.casefold(): title for title in known.titles}
+    if twins := sorted(each for each in ids if isinstance(each, str) and each.casefold() in folded):
+        raise InputError(
+            f"The model has the class {folded[twins[0].casefold()]!r}, so {twins[0]!r} must be spelt so too."
         )
     if not ids or any(isinstance(each, str) and ids[each] is None for each in ids):
         return known

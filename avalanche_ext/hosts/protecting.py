@@ -36,12 +36,12 @@ def _label_to_protect(engine: Engine, method: str) -> int:
     if engine.heads.multi_heads:
         raise InputError("A protected model has one head. Give the strategy a model without a MultiHeadClassifier.")
     labels = engine.finished.store.labels
-    if engine.protected_task is None and len(labels) > 1:
+    if len(labels) > 1:
         raise InputError(
             f"This strategy has {len(labels)} tasks, and protect() is for one model. Build a new strategy on "
             "export(task), and protect that."
         )
-    return engine.protected_task if engine.protected_task is not None else (labels or [engine.finished.unused_label])[0]
+    return labels[0] if labels else engine.finished.unused_label
 
 
 @contextmanager

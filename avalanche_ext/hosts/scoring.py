@@ -19,7 +19,7 @@ from avalanche_ext.engine.checks import unfit_inputs
 from avalanche_ext.engine.engine import Engine
 from avalanche_ext.engine.head_size import has_one_output
 from avalanche_ext.engine.host import Batch
-from avalanche_ext.errors import InputError, is_machine_failure
+from avalanche_ext.errors import DivergedError, InputError, is_machine_failure
 from avalanche_ext.hosts.new_task import are_columns, labelled
 from avalanche_ext.inspection.accuracy import Accuracy
 from avalanche_ext.inspection.classes import Classes, Label, class_id, spelling
@@ -41,8 +41,10 @@ def evaluate(strategy: Any, dataset: Any, task: Label | None, collate_fn: Callab
     elif task is None and finished.router is not None:
         classes = Classes(tuple(finished.classes(None)), finished.shared_classes().names)
     else:
-        label = finished.label(engine.protected_task if task is None else task)
-        classes = Classes(tuple(finished.classes(label)), finished.outlines[label].classes.names)
+        label = finished.label(task)
+        classes = finished.outlines[label].classes
+        if engine.host.targets.may_be_classified and not classes.labels:
+            classes = Classes(tuple(finished.classes(label)))
     numbered = in_columns_of(engine, classes, dataset, "They count as wrong, and are left out of the loss.")
     scores: Scores = {"accuracy": 0.0, "loss": math.inf}
     if len(numbered):
@@ -130,7 +132,7 @@ def _running(engine: Engine, label: int | None) -> Iterator[Forward]:
 
     if label is None:
         yield routed
-    elif label in finished and (engine.task is None or engine.task.label != label):
+    elif label in finished and label not in (engine.protected_task, getattr(engine.task, "label", None)):
         yield lambda batch: of_finished(batch, label)
     else:
         live = engine.heads.copy(label, {}).model.eval()
@@ -144,6 +146,8 @@ class BestEpoch:
 
     def epochs_since(self, loss: float, model: NamedTensors) -> int:
         """Takes an epoch's held-out loss, and returns how many epochs have passed since the lowest."""
+        if math.isnan(loss):
+            raise DivergedError("The loss on the validation samples is not finite. Check them for NaN.")
         self._epochs_since += 1
         if loss < self._loss:
             self.weights, self._loss, self._epochs_since = model.snapshot(), loss, 0

@@ -16,7 +16,7 @@ from avalanche_ext.compat.default_evaluator import default_evaluator
 from avalanche_ext.compat.old_checkpoints import strategy_from_0_1
 from avalanche_ext.compat.pickling import PickledByPublicName
 from avalanche_ext.engine.saving import PathLike
-from avalanche_ext.errors import InputError
+from avalanche_ext.errors import InputError, require
 from avalanche_ext.hosts import own_loop, protecting, scoring
 from avalanche_ext.hosts.hosting import Hosting
 from avalanche_ext.hosts.learnt import LearntTasks
@@ -196,7 +196,7 @@ class ContinualStrategy(PickledByPublicName, LearntTasks, Hosting, Loop, Templat
     ) -> dict[str, Any]:
         """The `accuracy`, from 0 to 1, and the mean `loss` on samples as `learn` takes them. Nothing is logged.
 
-        :param task: It can be left out if there is one task, a protected model or a router. Before the first task, and
+        :param task: It can be left out if there is one task or a router. Before the first task, and
             inside `learning`, leaving it out scores the model as it is.
         """
         return scoring.evaluate(self, dataset, task, collate_fn)
@@ -215,6 +215,7 @@ class ContinualStrategy(PickledByPublicName, LearntTasks, Hosting, Loop, Templat
         """The stream has one experience, or none without a `dataset`. Beside it comes the numbered dataset."""
         if dataset is None:
             return [], None
+        require(hasattr(dataset, "__len__"), "validation", dataset, "a dataset of samples")
         engine, task, naming = self.method._engine, experience.task_label, experience.naming
         if not len(numbered := scoring.in_columns_of(engine, naming.classes, dataset, "Validation leaves them out.")):
             raise InputError("No validation sample has a label that the task has. Label both datasets alike.")

@@ -66,6 +66,11 @@ class Targets:
     def wants_class_ids(self) -> bool:
         return isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
 
+    @property
+    def may_be_classified(self) -> bool:
+        """False under a loss of the user's own, whose whole numbers may be identities, and the outputs embeddings."""
+        return self.need_tensors or self.criterion in (nn.functional.cross_entropy, nn.functional.nll_loss)
+
     def counted(self, y: Tensor) -> Tensor:
         """False where a class id is the one that the criterion ignores."""
         return y != self.ignored
@@ -97,7 +102,8 @@ class Targets:
             if odd.numel() and (width > 1 or (axis and self.wants_class_ids)):
                 raise InputError(
                     f"A sample has the class {int(odd[0])}, but the model has outputs only for the classes 0 to "
-                    f"{width - 1}. Widen its last layer, or number the classes from 0."
+                    f"{width - 1}. Widen its last layer, or number the classes from 0. Under learn(), a last nn.Linear "
+                    "grows by itself, unless it is frozen."
                 )
 
     def aligned(self, outputs: Nest, y: Nest) -> tuple[Tensor, Nest]:

@@ -42,7 +42,7 @@ class ScaledSteps(OrthogonalSteps):
         return Constraint(
             closed=self.bases.basis(name, where=is_closed),
             damped=self.bases.basis(name, where=~is_closed),
-            damping=importance[:, (~is_closed).any(0)],
+            damping=importance[:, (~is_closed).any(0)].clamp(max=1),
         )
 
 

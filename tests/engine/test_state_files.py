@@ -148,6 +148,17 @@ def test_a_penalty_goes_on_without_the_forgotten_head(penalty, forgotten):
     assert method.finished_tasks() == [1 - forgotten, 2]
 
 
+def test_a_newer_release_s_file_is_not_replaced(tmp_path):
+    strategy, path = trained(ONE, blob_stream((0,))), tmp_path / "state"
+    copy.deepcopy(strategy).save(path)
+    path.write_bytes(newer := path.read_bytes().replace(b'"format":"4"', b'"format":"9"'))
+    strategy.train(blob_stream((1,)))
+    with pytest.raises(InputError, match="newer release"):
+        strategy.save(path)
+    assert path.read_bytes() == newer
+    strategy.save(path, overwrite=True)
+
+
 def test_a_file_that_was_never_loaded_keeps_its_named_tasks(tmp_path):
     def saved(*tasks, **options):
         strategy = build(ONE, small_model(heads=False), train_epochs=1)

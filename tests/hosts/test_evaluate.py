@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from avalanche_ext import GPM, ONE, WSN, STILPlus
-from avalanche_ext.errors import InputError
+from avalanche_ext.errors import DivergedError, InputError
 from tests.helpers import ALL, blob_stream, blobs, build, small_model, trained
 from tests.hosts.test_protect import gpt2
 
@@ -156,10 +156,14 @@ def test_a_method_that_holds_samples_out_takes_the_validation_set_instead():
     assert sizes == [540, 600]
 
 
-def test_a_validation_set_that_cannot_judge_is_refused_before_any_training():
+def test_a_validation_set_that_cannot_judge_is_refused():
     strategy = plain()
     with pytest.raises(InputError, match="validation="):
         strategy.learn(worded(), patience=2)
     with pytest.warns(UserWarning, match="leaves them out"), pytest.raises(InputError, match="Label both"):
         strategy.learn(worded(), validation=TensorDataset(X, Y))
+    with pytest.raises(InputError, match="validation"):
+        strategy.learn(worded(), validation=0.2)
+    with pytest.raises(DivergedError, match="validation samples"):
+        strategy.learn(worded(), validation=worded(X * torch.nan), patience=2)
     assert not strategy.finished_tasks()

@@ -19,8 +19,7 @@ from avalanche_ext.errors import InputError
 from tests.helpers import blobs, build, dataset, small_model, stream
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::UserWarning:avalanche_ext"),
-    pytest.mark.filterwarnings("ignore::avalanche_ext.errors.NoRoomWarning"),
+    pytest.mark.filterwarnings("error::UserWarning:avalanche_ext", "ignore:No room is left"),
 ]
 OLD = blobs(1, 300)
 NEW = (blobs(2, 300)[0], OLD[1])
@@ -235,6 +234,8 @@ def test_an_encoder_decoder_model_is_held_on_the_labels_that_it_is_given():
     rows = [{"input_ids": ids, "labels": ids[:3]} for ids in blobs(0, shape="tokens")[0]]
     strategy = protected(model=model, old=rows, criterion=None, train_epochs=1)
     assert strategy.method._engine.imitation.state["samples"][1][0]["logits"].shape[1:] == (3, 30)
+    with pytest.raises(InputError, match="needs `labels`"):
+        strategy.protect([{"input_ids": row["input_ids"]} for row in rows])
     before = strategy.evaluate(new := [{"input_ids": row["input_ids"], "labels": row["labels"] * 0} for row in rows])
     strategy.learn(new)
     assert strategy.evaluate(new)["loss"] < before["loss"]
@@ -248,6 +249,8 @@ def test_a_model_keeps_the_classes_that_it_names(labels, classes):
     x, y = blobs(0, shape="tokens", classes=2)
     strategy = protected(model=transformers.BertForSequenceClassification(config), old=[{"input_ids": i} for i in x])
     assert strategy.classes() == ["neg", "pos"]
+    with pytest.raises(InputError, match="'Pos' must be spelt so"):
+        strategy.learn([{"input_ids": x[0], "labels": "Pos"}])
     strategy.learn([{"input_ids": ids, "labels": labels[at]} for ids, at in zip(x, y, strict=True)])
     assert strategy.classes() == classes
     assert list(strategy.model.config.id2label.values()) == ["neg", "pos", str(labels[1])]
@@ -268,15 +271,40 @@ def test_a_saved_strategy_goes_on_alike_and_its_samples_stay_in_the_side_file(tm
     assert torch.equal(avalanche_ext.load(path, knowing())(OLD[0]), first.predict(OLD[0]))
 
 
-def test_a_named_task_is_still_a_task_and_forgetting_ends_the_protection():
+def test_there_is_no_other_task_until_the_protected_one_is_forgotten():
     strategy = protected()
-    strategy.learn(TensorDataset(*blobs(5)), "other")
-    before = strategy.evaluate(TensorDataset(*blobs(5)), "other")["accuracy"]
-    assert strategy.learn(TensorDataset(*NEW)) == 0
-    assert strategy.evaluate(TensorDataset(*blobs(5)), "other")["accuracy"] > before - 0.05
+    with pytest.raises(InputError, match="takes no other task"):
+        strategy.learn(TensorDataset(*NEW), "other")
+    with pytest.raises(InputError, match="takes no other task"):
+        strategy.train(stream(dataset(*NEW, 1)))
+    strategy.learn([(row, 3) for row in NEW[0]])
     strategy.forget(0)
+    torch.testing.assert_close(strategy.model.state_dict(), knowing().state_dict())
     assert not strategy.method._engine.imitation.state
-    assert strategy.learn(TensorDataset(*NEW)) == 2
+    assert strategy.learn(TensorDataset(*NEW), "other") == "other"
+
+
+@pytest.mark.parametrize("then", ["protect", "learn", "learn a new class"])
+def test_a_change_that_the_user_makes_to_the_model_is_never_dropped(then, tmp_path):
+    strategy, new = protected(optimizer=lambda parameters: torch.optim.SGD(parameters, 1e-9)), TensorDataset(*NEW)
+    changed = fitted(strategy.model, *NEW)(NEW[0]).detach()
+    assert strategy.evaluate(new)["accuracy"] == 1
+    for call in (strategy.export, lambda: strategy.save(tmp_path / "state")):
+        with pytest.raises(InputError, match="has changed since"):
+            call()
+    strategy.protect(new) if then == "protect" else strategy.learn(TensorDataset(NEW[0], NEW[1] + ("new" in then)))
+    torch.testing.assert_close(strategy.export()(NEW[0])[:, :3], changed, atol=1e-4, rtol=0)
+
+
+def test_under_a_loss_of_the_user_s_own_the_outputs_keep_their_width_and_their_values():
+    def contrastive(outputs, ids):
+        return F.mse_loss(F.cosine_similarity(outputs[:, None], outputs, -1), (ids[:, None] == ids).float())
+
+    strategy, new = protected(criterion=contrastive), TensorDataset(NEW[0], NEW[1] + 100)
+    before = strategy.evaluate(new)["loss"]
+    strategy.learn(new)
+    assert strategy.evaluate(new)["loss"] < before
+    assert F.cosine_similarity(strategy.model(OLD[0]), knowing()(OLD[0])).mean() > 0.98
 
 
 BAD = {

@@ -6,8 +6,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from avalanche_ext import CUBER, GPM, SGP, TRGP, SupSup
+from avalanche_ext.core.null_space import NullSpace
+from avalanche_ext.errors import InputError
 from avalanche_ext.methods.stil import fast_projection, projection
-from avalanche_ext.parts import Bases
+from avalanche_ext.parts import Bases, Constraint
+from avalanche_ext.rivals.sgp import ScaledSteps, SGPPlugin
 from avalanche_ext.rivals.trgp import ScaledWeight
 from tests.helpers import accuracy, blob_stream, blobs, build, part_of, small_model, store_of, trained
 
@@ -83,3 +86,14 @@ def test_supsup_stores_a_bit_a_weight_once_and_a_bit_a_weight_for_each_task():
     model = nn.Sequential(nn.Linear(12, 300, bias=False), nn.ReLU(), nn.Linear(300, 300, bias=False), nn.ReLU())
     strategy = trained(SupSup, blob_stream((0, 1, 2)), model.append(nn.Linear(300, 3)), train_epochs=1)
     assert strategy.inference_bytes() < 1.2 * (1 + 3) * 312 * 300 / 8 + 3 * 4 * 903
+
+
+def test_a_direction_may_be_closed_in_one_group_of_a_convolution_and_damped_in_another():
+    needs = {0: torch.tensor([[0.8, 0.1], [0.2, 0.1]]), 1: torch.tensor([[0.7, 0.1], [0.2, 0.1]])}
+    bases = SGPPlugin().projection()[0]
+    bases.state = {"bases": {"w": [torch.eye(3)[:, :2].repeat(2, 1, 1)]}, "tasks": [0], "needs": {"w": needs}}
+    constraint = ScaledSteps(bases).constraint(None, "w")
+    step = NullSpace(constraint.closed, False, constraint.damped, constraint.damping).project(torch.ones(2, 3))
+    torch.testing.assert_close(step, torch.tensor([[0, 0.8, 1], [0.6, 0.8, 1]]))
+    with pytest.raises(InputError, match="from 0 to 1"):
+        Constraint(constraint.closed, constraint.damped, 1.5)

@@ -52,7 +52,7 @@ class FrozenNorms(Part):
         self._frozen = {name: task.tensors[name].detach().clone() for name in names}
 
     def constrain_step(self, task: CurrentTask) -> None:
-        if self._frozen and not task.relies_on_imitation:
+        if self._frozen and not task.imitates:
             task.tensors.assign(self._frozen)
 
     def finish(self, task: CurrentTask) -> None:

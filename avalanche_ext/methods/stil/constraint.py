@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_ext.core.null_space import NullSpace, multiplier
+from avalanche_ext.errors import require
 from avalanche_ext.inspection.layers import is_transposed
 from avalanche_ext.methods.stil.fast_projection import ProjectedInputs, inputs_are_cheaper
 
@@ -28,6 +29,8 @@ class Constraint:
     def __init__(
         self, closed: Tensor, damped: Tensor | None = None, damping: Tensor | float = 1, own: Tensor | None = None
     ) -> None:
+        shares = torch.as_tensor(damping)
+        require(damped is None or bool(((shares >= 0) & (shares <= 1)).all()), "damping", damping, "from 0 to 1")
         self.closed, self.damping = closed, damping
         self.damped, self.own = (basis if basis is not None and basis.numel() else None for basis in (damped, own))
 

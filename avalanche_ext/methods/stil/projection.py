@@ -70,6 +70,7 @@ class OrthogonalSteps(Part):
             self.projected = {name: self._projected(task, name) for name in self.starts}
             constraints = {name: weight.constraint for name, weight in self.projected.items()}
             closed = {name for name, each in constraints.items() if each.own is None and each.damped is None}
+            closed = set() if task.imitates or task.protects else closed
             self._room.check(
                 task.label, {n: share for n, share in self.bases.fullness(task.store).items() if n in closed}
             )
@@ -138,7 +139,7 @@ class OrthogonalSteps(Part):
     def _projected(self, task: CurrentTask, name: str) -> ProjectedWeight:
         of_head = self.bases.protecting(name, task.label) if task.role(name) == Role.HEAD else None
         constraint = self.constraint(task, name) if of_head is None else Constraint(closed=of_head)
-        if task.relies_on_imitation:
+        if task.imitates:
             share = 0 if ".lora_" in name else CLOSED_UNDER_IMITATION
             constraint = Constraint(closed=self.bases.strongest(name, task.label, share))
         if constraint.damped is None:
