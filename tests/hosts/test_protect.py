@@ -16,7 +16,7 @@ import avalanche_ext
 from avalanche_ext import CUBER, DFGP, GPM, ONE, OSN, SGP, STIL, TRGP, WSN, OSNPlus, STILPlus, SupSup
 from avalanche_ext.engine import imitation
 from avalanche_ext.errors import InputError
-from tests.helpers import blobs, build, dataset, small_model, stream
+from tests.helpers import FIXTURES, blobs, build, dataset, small_model, stream
 
 pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning:avalanche_ext", "ignore:No room is left"),
@@ -364,3 +364,11 @@ def test_what_is_not_one_model_is_refused():
         strategy.learn(TensorDataset(*data))
     with pytest.raises(InputError, match="has 2 tasks"):
         strategy.protect(OLD[0])
+
+
+def test_a_protected_model_in_format_4_opens_and_is_still_protected():
+    strategy = build(STIL, small_model(heads=False), train_epochs=10)
+    strategy.load(FIXTURES / "state-4-protected" / "STIL.state")
+    assert accuracy(strategy.predict, *OLD) == 1
+    strategy.learn(TensorDataset(*NEW))
+    assert min(accuracy(strategy.predict, *OLD), accuracy(strategy.predict, *NEW)) > 0.95
