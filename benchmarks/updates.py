@@ -183,7 +183,7 @@ def wikitext(folder: Path, split: str) -> tuple[Tensor, Tensor]:
     """Some of it, and the untouched model's log-probabilities."""
     tokens = pieces((folder / f"{split}.txt").read_text(encoding="utf-8")[:400_000], 48)
     with torch.no_grad():
-        return tokens, copy.deepcopy(language_model()[0]).bfloat16().float()(tokens).logits.log_softmax(-1)
+        return tokens, language_model()[0](tokens).logits.log_softmax(-1)
 
 
 def text(data: str, wiki: Path, domain: str) -> Problem:
@@ -193,13 +193,12 @@ def text(data: str, wiki: Path, domain: str) -> Problem:
     else:
         source = Path(argparse.__file__).read_text(encoding="utf-8")
     model, _, written = language_model()
-    model = copy.deepcopy(model).bfloat16()
     new = dict(zip(("valid", "test", "train"), pieces(source, 512).tensor_split([64, 128]), strict=True))
 
     @torch.no_grad()
     def score(model: nn.Module, split: str) -> dict[str, float]:
         tokens, before = wikitext(wiki, split)
-        after = model.eval().float()(tokens).logits.log_softmax(-1)
+        after = model.eval()(tokens).logits.log_softmax(-1)
         divergence = float(F.kl_div(after, before, reduction="sum", log_target=True)) / tokens.numel()
         return {"KL on WikiText-2": divergence, "New loss": float(model(new[split], labels=new[split]).loss)}
 
