@@ -102,14 +102,20 @@ cifar100:
       joint: {lr: 0.003}
       stil+: {lr: 0.001}
   strategies:
+    cuber: {lr: 0.003, energy: 0.97, min_projection: 0.5, penalty: 1}
+    dfgp: {lr: 0.003, energy: 0.97, rho: 0.05}
     ewc: {lr: 0.001, ewc_lambda: 3000}
     gem: {lr: 0.001, memory_strength: 0.5}
+    gpm: {lr: 0.003, energy: 0.97}
     lwf: {lr: 0.001, alpha: 1}
     one: {lr: 0.003}
     one-warm: {lr: 0.003}
     osn: {lr: 0.003, density: 0.5}
-    stil: {lr: 0.001, energy: 0.99}
-    stil+: {lr: 0.003}
+    sgp: {lr: 0.001, energy: 0.97, alpha: 10}
+    stil: {lr: 0.003, energy: 0.97}
+    stil+: {lr: 0.001}
+    supsup: {lr: 0.001, density: 0.5}
+    trgp: {lr: 0.003, energy: 0.97, min_projection: 0.5}
     wsn: {lr: 0.003, density: 0.5}
 
 mixed:
