@@ -59,6 +59,10 @@ class Problem:
     lora: LoraConfig | None
     osf_layers: list[str]
     score: Callable[[nn.Module, str], dict[str, float]]  # on "valid" or "test"
+    bfloat16: bool = False  # for training's forward passes. Weights and scores stay in float32.
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast("cpu", torch.bfloat16, self.bfloat16)
 
     @property
     def is_text(self) -> bool:
@@ -80,7 +84,9 @@ def plain_loop(
             if old is not None:
                 chosen = torch.randint(len(old[0]), (problem.batch // 2,))
                 x, y = torch.cat([x, old[0][chosen]]), torch.cat([y, old[1][chosen]])
-            (model(input_ids=x, labels=y).loss if problem.is_text else F.cross_entropy(model(x), y)).backward()
+            with problem.autocast():
+                loss = model(input_ids=x, labels=y).loss if problem.is_text else F.cross_entropy(model(x), y)
+            loss.backward()
             optimizer.step()
 
 
@@ -103,9 +109,10 @@ def protected(problem: Problem, rate: float, plugins: Any = None, **options: Any
 
 def updated(problem: Problem, method: str, rate: float, **options: Any) -> nn.Module:
     if method in (OURS, PROJECTION):
-        strategy = protected(problem, rate, **options, **({"imitation": 0} if method == PROJECTION else {}))
-        for new in problem.updates:
-            strategy.learn(TensorDataset(*new))
+        with problem.autocast():
+            strategy = protected(problem, rate, **options, **({"imitation": 0} if method == PROJECTION else {}))
+            for new in problem.updates:
+                strategy.learn(TensorDataset(*new))
         return strategy.model
     model, old = (copy.deepcopy(problem.model) if method == OSF else adapted(problem)), problem.old
     for new in problem.updates:
@@ -186,7 +193,7 @@ def wikitext(folder: Path, split: str) -> tuple[Tensor, Tensor]:
         return tokens, language_model()[0](tokens).logits.log_softmax(-1)
 
 
-def text(data: str, wiki: Path, domain: str) -> Problem:
+def text(data: str, wiki: Path, domain: str, bfloat16: bool) -> Problem:
     if domain == "Banking":
         with Path(data, "clinc150.csv").open(encoding="utf-8", newline="") as file:
             source = "\n".join(row["text"] for row in csv.DictReader(file) if row["domain"] == "banking")
@@ -204,7 +211,7 @@ def text(data: str, wiki: Path, domain: str) -> Problem:
 
     layers = ["c_attn", "c_fc"]
     lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules=layers)
-    return Problem(model, (written, written), [(new["train"], new["train"])], 8, 1, lora, layers, score)
+    return Problem(model, (written, written), [(new["train"], new["train"])], 8, 1, lora, layers, score, bfloat16)
 
 
 def grid(rates: list[float], **options: list[Any]) -> list[dict[str, Any]]:
@@ -318,6 +325,7 @@ def main() -> None:
     parser.add_argument("part", choices=["images", "text", "cost"])
     parser.add_argument("--data", help="a folder with Fashion-MNIST, CIFAR-100, clinc150.csv and wikitext-2/")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--bfloat16", action="store_true", help="train on text under autocast, for processors with it")
     arguments = parser.parse_args()
     prepare()
     data, seeds, rows = arguments.data, arguments.seeds, []
@@ -333,7 +341,8 @@ def main() -> None:
         single = {method: [best] for (title, method), best in WINNERS.items() if title == "All weights"}
         rows += compared("Five updates", partial(images, data, FASHION, False, 5), single, seeds)
     for domain in ("Banking", "Python") if arguments.part == "text" else ():
-        rows += compared(domain, partial(text, data, Path(data, "wikitext-2"), domain), TEXT_TRIALS, seeds)
+        problem_of = partial(text, data, Path(data, "wikitext-2"), domain, arguments.bfloat16)
+        rows += compared(domain, problem_of, TEXT_TRIALS, seeds)
     if arguments.part == "cost":
         rows, seeds = costs(), [0]
     record(f"updates-{arguments.part}", rows, seeds=seeds, threads=1)
