@@ -4,6 +4,8 @@ Beside trained rows, a random one is so far behind that a short task hardly lear
 fitted by logistic regression on the head's inputs, with the known rows held still.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -100,7 +102,7 @@ def through_head(task: CurrentTask, head: str) -> tuple[Tensor, Tensor, Tensor] 
     Protected samples have the classes that the model gives them.
     """
     trial, received, found = task.trial(), [], []
-    layer = trial.tensors.modules[head]
+    layer: Any = trial.tensors.modules[head]
     with watching({head: layer}, lambda _, __, args, kwargs: received.append([*args, *kwargs.values()][0])):
         for batch in task.data.batches_of(task.data.rare_classes_first(SAMPLES), BATCH):
             received.clear()
@@ -109,7 +111,7 @@ def through_head(task: CurrentTask, head: str) -> tuple[Tensor, Tensor, Tensor] 
             has_one_row_each = len(received) == 1 and received[0].shape[:-1] == y.shape
             if not has_one_row_each or logits.shape != (len(y), layer.out_features):
                 return None
-            counted: Tensor = (y >= 0) & (y < logits.shape[1]) & task.passes.targets.counted(y)
+            counted = (y >= 0) & (y < logits.shape[1]) & task.passes.targets.counted(y)
             counted &= received[0].isfinite().all(1)
             found.append((received[0][counted].float(), logits[counted], y[counted]))
     features, logits, y = map(torch.cat, zip(*found, strict=True))

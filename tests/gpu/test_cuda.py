@@ -129,6 +129,20 @@ def test_tasks_are_learnt_although_the_first_float16_steps_overflow(kind, monkey
     assert min(accuracy(strategy, experience, task) for task, experience in enumerate(tasks)) > 0.8
 
 
+@pytest.mark.parametrize("is_half", [False, True])
+def test_a_protected_model_learns_a_new_class_and_goes_on_from_its_file(is_half, tmp_path):
+    old, new = blobs(100, 128), blobs(1, 128, first_class=1)
+    known = trained(ONE, blob_stream((0,)), dense_model(), train_epochs=6).export(0)
+    with torch.autocast(GPU, torch.float16, is_half):
+        strategy = build(STIL, known, device=GPU, train_epochs=6)
+        strategy.protect(old[0])
+        strategy.save(tmp_path / "state")
+        strategy = build(STIL, dense_model(), device=GPU, train_epochs=6)
+        strategy.load(tmp_path / "state")
+        strategy.learn(TensorDataset(*new))
+    assert min(strategy.evaluate(TensorDataset(*each))["accuracy"] for each in (old, new)) > 0.9
+
+
 def test_the_self_check_does_not_depend_on_tf32(tmp_path):
     def network():
         return torchvision.models.mobilenet_v2(num_classes=3, width_mult=0.25)

@@ -73,6 +73,14 @@ def test_the_model_learns_the_new_and_keeps_the_old(kind, adapt):
     torch.testing.assert_close(strategy.export()(OLD[0]), strategy.predict(OLD[0]))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_protect_and_learn_work_under_autocast(dtype):
+    model = knowing()
+    with torch.autocast("cpu", dtype):
+        (strategy := protected(model=model, train_epochs=10)).learn(TensorDataset(*NEW))
+    assert min(accuracy(strategy.model, *OLD), accuracy(strategy.model, *NEW)) > 0.95
+
+
 FORMS = {
     "tensor": (OLD[0], None),
     "array": (OLD[0].numpy(), None),
