@@ -15,6 +15,7 @@ from avalanche_ext.evaluation.transfer import Transfer, trains_separate_networks
 from avalanche_ext.experiments import building, catalog, figures, outputs, results, run_data, tables, tracking
 from avalanche_ext.experiments.executors import execute_all, workers
 from avalanche_ext.experiments.groups import group_runs
+from avalanche_ext.experiments.own_code import code_checksum
 from avalanche_ext.experiments.planning import plan_runs, plan_separate_networks
 from avalanche_ext.experiments.ranges import space_of
 from avalanche_ext.experiments.results import Record
@@ -144,8 +145,10 @@ def _check(runs: list[Run], on_slurm: bool) -> Checked:
         if can_transfer and transfer_of(strategy, stream.task_labels) == Transfer.VS_ONE:
             need_separate.add(run.label)
 
+    code = {name: code_checksum(name) for name in {name for run in runs for name in (run.strategy, run.model)}}
+
     def identify(run: Run) -> dict[str, str]:
-        own = weights.get(run.label, by_model.get(run.model, ""))
+        own = weights.get(run.label, by_model.get(run.model, "")) + code.get(run.strategy, "") + code.get(run.model, "")
         return {"data_checksum": at_seed_0, "contents": data_of(run, run.seed) + own}
 
     return Checked(identify, need_separate)

@@ -183,7 +183,7 @@ class Run(Shared, Training):
     seed: CountOrZero
     first_tasks: Count | None = None
     data_checksum: str = ""  # of the stream at seed 0, so that all of a row's seeds have the same
-    contents: str = ""  # the checksums of this seed's stream, and of a model's weights that we did not draw
+    contents: str = ""  # the checksums of this seed's stream, and of the weights and the code that are not ours
 
     def settings(self) -> dict[str, Any]:
         """The checksum stands for the data, wherever it lies."""

@@ -3,6 +3,7 @@
 import json
 import platform
 import shutil
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -11,6 +12,7 @@ import torch
 
 from avalanche_ext.experiments import cli, epoch_checkpoints, runner, settings
 from avalanche_ext.experiments.epoch_checkpoints import EpochCheckpoints
+from avalanche_ext.experiments.own_code import code_checksum
 from avalanche_ext.experiments.planning import plan_runs
 from avalanche_ext.experiments.results import read_results
 from avalanche_ext.experiments.settings import Job
@@ -128,6 +130,45 @@ def test_another_default_or_version_gives_another_key(monkeypatch):
     keys.add(run.key)
     monkeypatch.setattr(settings, "VERSION", "99")
     assert len(keys | {run.key}) == 3 and run.arguments["basis_samples"] == 7
+
+
+OWN_CODE = {
+    "lab/__init__.py": "",
+    "lab/method.py": "import avalanche_ext\nfrom .sizes import WIDTH\nclass Mine(avalanche_ext.ONE): pass\n",
+    "lab/sizes.py": "WIDTH = 8\ndef later():\n    import lab_tools.losses\n",
+    "lab_tools/losses.py": "",
+    "lab_model.py": "from torch import nn\ndef make(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))\n",
+    "lab_plots.py": "",
+}
+
+
+@pytest.fixture
+def own_code(tmp_path, monkeypatch):
+    for name, text in OWN_CODE.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield lambda name, line: (tmp_path / name).write_text(OWN_CODE[name] + line)
+    for name in ("lab", "lab.method", "lab.sizes", "lab_model"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("name", OWN_CODE)
+def test_the_checksum_of_own_code_follows_its_imports_and_no_comment(name, own_code):
+    before = code_checksum("lab.method:Mine")
+    own_code(name, "# a comment")
+    assert code_checksum("lab.method:Mine") == before
+    own_code(name, "RATE = 2")
+    assert (code_checksum("lab.method:Mine") == before) == (name in ("lab_model.py", "lab_plots.py"))
+
+
+def test_an_edit_of_own_code_repeats_the_runs_that_use_it(compare, watch, own_code):
+    job = "--tasks 1 --strategies lab.method.Mine wsn one@model=lab_model.make"
+    for edited, runs in (("lab_plots.py", 3), ("lab_plots.py", 0), ("lab/sizes.py", 1), ("lab_model.py", 1)):
+        own_code(edited, "RATE = 2")
+        watch.weights.clear()
+        assert (compare(job)[0], len(watch.weights)) == (0, runs)
 
 
 @pytest.mark.parametrize(("change", "trained"), [("", 1), ("--tune 3", 2), ("--set batch_size=100", 3)])
