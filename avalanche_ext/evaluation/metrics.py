@@ -1,6 +1,7 @@
 import math
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
@@ -14,6 +15,7 @@ from avalanche_ext.datasets.experiences import task_labels
 from avalanche_ext.errors import require
 from avalanche_ext.evaluation import scores
 from avalanche_ext.evaluation.transfer import Transfer, trains_separate_networks, transfer_of
+from avalanche_ext.hosts.plugin import MethodPlugin
 from avalanche_ext.inspection.accuracy import Accuracy
 from avalanche_ext.inspection.nests import row_count
 from avalanche_ext.inspection.targets import Targets
@@ -23,6 +25,10 @@ _HOW_TO_GET_FWT = {
     Transfer.VS_ONE: "FWT is left out: with a head per task it is the gain over separate networks. For it, train ONE "
     "on all tasks, and pass its metrics' when_learnt() as ContinualMetrics(separate_accuracies=...).",
 }
+_WHY_ONLY_ACC = (
+    "Only ACC is logged, since this metric did not see the earlier tasks being learnt. For BWT and FWT, go on with the "
+    "same ContinualMetrics object, which Avalanche's save_checkpoint keeps."
+)
 
 
 class ContinualMetrics(PluginMetric):
@@ -33,7 +39,8 @@ class ContinualMetrics(PluginMetric):
     is `FWT_vs_ONE`, the gain over a separate network. `FWT_definition` is logged beside it, and says which.
 
     Training and test experiences are paired by their position in their streams. An undefined figure is not logged.
-    Where one test set serves all tasks, only `ACC` and `AIA` are.
+    Where one test set serves all tasks, only `ACC` and `AIA` are. If some tasks were learnt before this metric was
+    there, as after `load`, only `ACC` is.
 
     :param separate_accuracies: by experience, the accuracy of a separate network, as `when_learnt` gives it for ONE.
     :param score: `score(outputs, targets)` gives a batch's mean of your own measure, or its value for each sample.
@@ -44,6 +51,8 @@ class ContinualMetrics(PluginMetric):
     transfer, is_separate, explains_missing_fwt = Transfer.ZERO_SHOT, False, True
     _has_one_test_set = False
     _task_labels: dict[int, list[int]] = {}  # by experience; replaced, never written to
+    _earlier_tasks: Sequence[int] = ()  # of each experience that the strategy had learnt when this metric began
+    _is_routed = False
 
     def __init__(
         self,
@@ -76,10 +85,24 @@ class ContinualMetrics(PluginMetric):
 
     def values(self, tasks: int) -> list[MetricValue]:
         """What was logged after `tasks` tasks."""
-        figures = self._figures(tasks) if tasks else {}
-        return [MetricValue(self, name, value, tasks) for name, value in figures.items() if value is not None]
+        learnt = tasks + len(self._learnt_earlier())
+        figures = self._figures(tasks) if learnt else {}
+        return [MetricValue(self, name, value, learnt) for name, value in figures.items() if value is not None]
+
+    def _learnt_earlier(self) -> list[int]:
+        """The evaluated experiences that were learnt before this metric began. A task may span several."""
+        left, found = list(self._earlier_tasks), []
+        for position, labels in sorted(self._task_labels.items()):
+            tasks = [position] if self._is_routed else labels
+            if left and set(tasks) <= set(left):
+                found.append(position)
+                left = [*(Counter(left) - Counter(tasks)).elements()]
+        return [position for position in found if position not in self.trained]
 
     def _figures(self, tasks: int) -> dict[str, Any]:
+        if earlier := self._learnt_earlier():
+            row = [self.rows[tasks].get(at) for at in earlier + self.trained[:tasks] * (not self._has_one_test_set)]
+            return {"SCORE" if self.score else "ACC": scores.acc([row] * len(row))}
         if self._has_one_test_set and tasks and self.trained[:tasks] != [0]:
             measured = [row[0] for row in self.rows[1 : tasks + 1] if row]
             average = fmean(measured) if len(measured) == tasks else None
@@ -105,6 +128,7 @@ class ContinualMetrics(PluginMetric):
 
     def before_training_exp(self, strategy: Any) -> None:
         self._in_task = True
+        self._note_earlier_tasks(strategy)
 
     def after_training_exp(self, strategy: Any) -> None:
         self._in_task = False
@@ -116,6 +140,14 @@ class ContinualMetrics(PluginMetric):
 
     def before_eval(self, strategy: Any) -> None:
         self._measured = False
+        self._note_earlier_tasks(strategy)
+
+    def _note_earlier_tasks(self, strategy: Any) -> None:
+        for method in strategy.plugins if not self.trained else ():
+            if isinstance(method, MethodPlugin):
+                finished = method._finished
+                self._earlier_tasks = [visit["task"] for visit in finished.history if visit["task"] in finished.store]
+                self._is_routed = finished.router is not None
 
     def before_eval_exp(self, strategy: Any) -> None:
         self._accuracy, self._score_sum, self._rows_seen = Accuracy(), 0.0, 0
@@ -147,6 +179,9 @@ class ContinualMetrics(PluginMetric):
     def after_eval(self, strategy: Any) -> list[MetricValue]:
         if not self._measured:
             return []
+        if self._learnt_earlier() and self.trained and self.explains_missing_fwt:
+            self.explains_missing_fwt = False
+            print(_WHY_ONLY_ACC, file=sys.stderr)
         is_expected = len(self.trained) > 1 and not self.is_separate and len(self.rows[-1]) > 1
         if is_expected and self.explains_missing_fwt and self.result().get("FWT", 0) is None:
             self.explains_missing_fwt = False

@@ -8,7 +8,7 @@ from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 from torch.utils.data import TensorDataset
 
-from avalanche_ext import WSN
+from avalanche_ext import GPM, WSN
 from avalanche_ext.evaluation import ContinualMetrics, WandbLogger, scores
 from tests.helpers import blobs, build, on_host, small_model
 from tests.helpers.wandb_runs import read_runs
@@ -58,6 +58,32 @@ def test_other_streams_and_evaluation_inside_a_task_are_left_out_in_any_task_ord
     result = metrics.result()
     assert (metrics.trained, result["BWT"]) == ([2, 0], 0)
     assert result["ACC"] == fmean(result["accuracy_matrix"][-1][:2]) > 0.8
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "has_labels", "order"), [(WSN, True, [3, 0, 2]), (WSN, False, [0, 1, 2]), (GPM, False, [0, 1, 2])]
+)
+def test_acc_after_loading_is_that_of_an_unbroken_run(kind, has_labels, order, tmp_path, capsys):
+    data = TensorDataset(*blobs(0, 240, classes=8, noise=2))
+    streams = nc_benchmark(data, data, 4, has_labels, seed=0)
+
+    def built():
+        torch.manual_seed(0)
+        return build(kind, small_model(False, classes=8), evaluator=EvaluationPlugin(ContinualMetrics()))
+
+    unbroken, resumed = built(), built()
+    for position in order[:2]:
+        unbroken.train(streams.train_stream[position])
+    unbroken.save(tmp_path / "state")
+    resumed.load(tmp_path / "state")
+    assert resumed.eval(streams.test_stream)["ACC"] == pytest.approx(unbroken.eval(streams.test_stream)["ACC"])
+    for strategy in (unbroken, resumed):
+        strategy.train(streams.train_stream[order[2]])
+    results = resumed.eval(streams.test_stream)
+    assert results["ACC"] == pytest.approx(unbroken.eval(streams.test_stream)["ACC"])
+    assert not {"BWT", "AIA", "Forgetting"} & results.keys()
+    assert capsys.readouterr().err.count("Only ACC") == 1
 
 
 def test_two_loggers_keep_their_runs_apart(tmp_path):
