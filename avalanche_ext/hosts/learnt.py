@@ -12,7 +12,7 @@ from avalanche_ext.errors import InputError, require
 from avalanche_ext.inspection.classes import Label
 from avalanche_ext.inspection.nests import Nest
 from avalanche_ext.inspection.roles import Role
-from avalanche_ext.serving.export import standalone, warn_of_unsaved_statistics
+from avalanche_ext.serving.export import standalone
 from avalanche_ext.serving.finished import FinishedTasks
 from avalanche_ext.text import aligned
 
@@ -48,10 +48,7 @@ class LearntTasks:
         finished = self._committed()
         if engine := vars(self._plugin).get("_engine"):
             engine.require_unchanged_model("export")
-        model = standalone(finished, finished.label(task))
-        if hasattr(model, "peft_config") and (plan := self._plugin._plan) is not None:
-            warn_of_unsaved_statistics(model, plan["initial"])
-        return model
+        return standalone(finished, finished.label(task))
 
     def save(
         self,

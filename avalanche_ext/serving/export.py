@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _NormBase
 
-from avalanche_ext.core.tree import Values
 from avalanche_ext.errors import InputError, is_machine_failure
 from avalanche_ext.inspection.heads import from_avalanche, name_classes
 from avalanche_ext.inspection.nests import logits_of
@@ -24,6 +24,8 @@ def standalone(finished: FinishedTasks, task: int) -> nn.Module:
     model = finished.copy(task, values).model.eval()
     columns = _columns_to_keep(finished, task, model)
     if _is_independent(model) and columns is None:
+        if hasattr(model, "peft_config"):
+            _add_statistics_to_adapter(model)
         return model
     root = _OneTask(model, task if isinstance(model, from_avalanche("MultiTaskModule")) else None, columns)
     _replace_heads(root, task)
@@ -61,17 +63,26 @@ def _columns_to_keep(finished: FinishedTasks, task: int, model: nn.Module) -> in
     return None
 
 
-def warn_of_unsaved_statistics(adapted: nn.Module, initial: Values) -> None:
-    """PEFT's file holds the adapter and its `modules_to_save` only."""
-    for name, value in adapted.named_buffers():
-        is_left_out = name.endswith("running_mean") and ".modules_to_save." not in name
-        if is_left_out and not torch.equal(value, initial.get(name, value)):
+def _add_statistics_to_adapter(adapted: Any) -> None:
+    """A task has batch-norm statistics of its own, but PEFT's file holds only the adapter and its `modules_to_save`."""
+    from peft import PeftModel
+    from peft.utils import ModulesToSaveWrapper
+
+    base = adapted.get_base_model() if isinstance(adapted, PeftModel) else adapted
+    adapter = (adapted.active_adapters if isinstance(adapted, PeftModel) else adapted.active_adapters())[0]
+    config, layers = adapted.peft_config[adapter], dict(base.named_modules())
+    saved = tuple(f"{name}." for name, layer in layers.items() if isinstance(layer, ModulesToSaveWrapper))
+    tracking = (name for name, layer in layers.items() if isinstance(layer, _NormBase) and layer.track_running_stats)
+    for name in (names := [name for name in tracking if not name.startswith(saved)]):
+        if any(other.endswith(f".{name}") for other in layers.keys() - names):  # PEFT finds layers by such endings.
             warnings.warn(
-                f"Training changed batch-norm statistics such as {name}, which PEFT's save_pretrained leaves out. Save "
-                "the module's state_dict, or freeze those layers before training, as timm.utils.freeze does.",
-                stacklevel=4,
+                f"PEFT's save_pretrained cannot keep the statistics of the layer {name!r}, since another layer's name "
+                "ends alike. Save the module's state_dict, or rename that layer.",
+                stacklevel=5,
             )
-            return
+            continue
+        base.set_submodule(name, ModulesToSaveWrapper(layers[name], adapter).eval())
+        config.modules_to_save = [*(config.modules_to_save or ()), name]
 
 
 def _is_independent(module: nn.Module) -> bool:

@@ -252,14 +252,35 @@ def test_a_new_adapters_initial_values_cost_a_few_bits_and_only_once(tmp_path):
         assert "lora_B" not in name or kept[1][name].parent is None
 
 
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_exporting_an_adapter_warns_of_statistics_that_peft_would_lose(is_frozen, recwarn):
-    base = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8).train(not is_frozen), nn.Linear(8, 3))
-    if is_frozen:
-        base[1].train = lambda mode: None
-    model, parts = get_peft_model(base, LoraConfig(r=2, target_modules=["0"])), [TensorDataset(*blobs(0))]
-    trained(STILPlus, from_datasets(parts, parts).train_stream, model).export(0)
-    assert any("save_pretrained leaves out" in str(warning.message) for warning in recwarn) != is_frozen
+def with_batch_norm():
+    """PEFT matches the ends of names, and here one layer's name ends another's."""
+    torch.manual_seed(0)
+    inner = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    return nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), inner, nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize("saved", [["3"], ["1", "3"]])
+@pytest.mark.parametrize("is_served", [False, True])
+def test_an_exported_adapter_gives_the_task_s_logits_on_a_fresh_base(is_served, saved, tmp_path):
+    def adapted():
+        return get_peft_model(with_batch_norm(), LoraConfig(r=2, target_modules="0", modules_to_save=list(saved)))
+
+    parts, x = [TensorDataset(*blobs(seed)) for seed in range(2)], blobs(2)[0]
+    strategy = trained(STILPlus, from_datasets(parts, parts).train_stream, adapted())
+    strategy.save(tmp_path / "state")
+    source = load(tmp_path / "state", adapted()) if is_served else strategy
+    for task in (0, 1, 0):
+        source.export(task).save_pretrained(tmp_path / "adapter")
+        reloaded = PeftModel.from_pretrained(with_batch_norm(), tmp_path / "adapter")
+        torch.testing.assert_close(reloaded(x), strategy.predict(x, task))
+    assert strategy.model.peft_config["default"].modules_to_save == saved
+
+
+def test_statistics_that_peft_cannot_name_get_a_warning():
+    base = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Sequential(nn.ReLU(), nn.Linear(8, 3)))
+    model, parts = get_peft_model(base, LoraConfig(r=2, target_modules="0")), [TensorDataset(*blobs(0))]
+    with pytest.warns(UserWarning, match="cannot keep the statistics of the layer '1'"):
+        trained(STILPlus, from_datasets(parts, parts).train_stream, model).export(0)
 
 
 def test_a_missing_list_or_adapter_is_named(tmp_path):
