@@ -1,16 +1,21 @@
 """Gives the model's last layer one output for each of a task's own classes. Avalanche's heads grow by themselves."""
 
+import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
+from avalanche_ext.core.seeding import private_randomness
 from avalanche_ext.engine.samples import TaskData
 from avalanche_ext.engine.trial import Passes, Trial
 from avalanche_ext.errors import refusal_of
 from avalanche_ext.inspection.heads import Heads, name_classes
 from avalanche_ext.inspection.nests import logits_of
 from avalanche_ext.inspection.roles import Plan, Role
+from avalanche_ext.inspection.targets import Targets
 from avalanche_ext.inspection.tensors import NamedTensors, owner
 
 
@@ -29,6 +34,25 @@ def has_one_output(heads: Heads, plan: Plan | None) -> bool:
         return len(plan["initial"][weight]) == 1
     layers = [layer for layer in heads.model.modules() if isinstance(layer, nn.Linear)]
     return not heads.grows and bool(layers) and layers[-1].out_features == 1
+
+
+@torch.no_grad()
+def outputs_are_embeddings(heads: Heads, targets: Targets, device: torch.device) -> bool:
+    """Whether a loss of the user's own only asks which samples share a label, as a contrastive one does. Such a loss
+    stays the same when two labels swap.
+    """
+    layers = [layer for layer in heads.model.modules() if isinstance(layer, nn.Linear)]
+    if targets.may_be_classified or heads.grows or not layers or layers[-1].out_features < 2:
+        return False
+    losses: list[float] = []
+
+    def try_both() -> None:
+        with private_randomness(device, "embeddings"):
+            outputs, y = torch.randn(8, layers[-1].out_features, device=device), torch.arange(8, device=device) % 2
+            criteria: list[Any] = [copy.deepcopy(targets.criterion) for _ in range(2)]  # It may keep what it sees.
+            losses.extend(float(loss(outputs, labels)) for loss, labels in zip(criteria, (y, 1 - y), strict=True))
+
+    return refusal_of(try_both) is None and math.isclose(*losses, rel_tol=1e-5)
 
 
 def decides_the_logits(heads: Heads, weight: str, passes: Passes, data: TaskData) -> bool:

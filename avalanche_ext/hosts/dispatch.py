@@ -64,7 +64,7 @@ class Dispatcher:
                     if logits is not outputs:
                         return strategy._criterion(logits, y)
                 return compute()
-        except IndexError:
+        except (IndexError, RuntimeError):
             self.host.targets.require_outputs_for(strategy.mb_y, outputs)
             raise
 

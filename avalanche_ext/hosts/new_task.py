@@ -14,7 +14,7 @@ from tqdm import tqdm
 from avalanche_ext.datasets.plain import Numbered, OnPlainSamples, labels_of, with_task_label
 from avalanche_ext.engine.attempt import Naming
 from avalanche_ext.engine.engine import Engine
-from avalanche_ext.engine.head_size import has_one_output
+from avalanche_ext.engine.head_size import has_one_output, outputs_are_embeddings
 from avalanche_ext.errors import InputError, require
 from avalanche_ext.inspection.classes import MAX_CLASS_ID, Classes, Label, class_id, spelling
 from avalanche_ext.inspection.targets import Targets
@@ -63,6 +63,8 @@ def _classes_and_columns(
     is_protected = task == engine.protected_task
     if are_numbers and is_protected and not targets.may_be_classified:
         return engine.finished.outlines[task].classes, None
+    if outputs_are_embeddings(engine.heads, targets, engine.runner.device):
+        return Classes(), None if are_numbers else in_sorted_order(given)
     if any(isinstance(each, float) for each in given):
         if (odd := next((each for each in given if each % 1), None)) and by_cross_entropy and not is_collated:
             raise InputError(f"A sample has the label {odd}, which is no class. To regress, pass a loss such as MSE.")
@@ -81,6 +83,12 @@ def _classes_and_columns(
     classes = _extended(known, labels, targets, in_own_loop)
     columns = {each: classes.column(each) for each in labels}
     return classes, [columns.get(each, targets.ignored) for each in given]
+
+
+def in_sorted_order(labels: list[Any]) -> list[int | None]:
+    """Each label's place among them all."""
+    places = {each: at for at, each in enumerate(sorted(set(labels)))}
+    return [places[each] for each in labels]
 
 
 def are_columns(known: Classes, own: Classes, labels: set[Label], in_own_loop: bool, is_returning: bool) -> bool:

@@ -17,10 +17,10 @@ from avalanche_ext.datasets.batches import read
 from avalanche_ext.datasets.plain import Numbered, labels_of
 from avalanche_ext.engine.checks import unfit_inputs
 from avalanche_ext.engine.engine import Engine
-from avalanche_ext.engine.head_size import has_one_output
+from avalanche_ext.engine.head_size import has_one_output, outputs_are_embeddings
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.errors import DivergedError, InputError, is_machine_failure
-from avalanche_ext.hosts.new_task import are_columns, labelled
+from avalanche_ext.hosts.new_task import are_columns, in_sorted_order, labelled
 from avalanche_ext.inspection.accuracy import Accuracy
 from avalanche_ext.inspection.classes import Classes, Label, class_id, spelling
 from avalanche_ext.inspection.nests import Nest, logits_of, row_count, take_rows, to_device
@@ -49,6 +49,8 @@ def evaluate(strategy: Any, dataset: Any, task: Label | None, collate_fn: Callab
     scores: Scores = {"accuracy": 0.0, "loss": math.inf}
     if len(numbered):
         scores = _scores(engine, label, labelled(numbered, label or 0, collate_fn), len(classes.labels))
+    if outputs_are_embeddings(engine.heads, engine.host.targets, engine.runner.device):
+        return scores | {"accuracy": None}
     accuracy = scores["accuracy"]
     if isinstance(numbered, Numbered) and accuracy:
         counted = sum(column != engine.host.targets.ignored for column in numbered.targets)
@@ -61,6 +63,8 @@ def in_columns_of(engine: Engine, classes: Classes, dataset: Any, consequence: s
     given, targets = labels_of(dataset), engine.host.targets
     if given is None:
         return dataset
+    if outputs_are_embeddings(engine.heads, targets, engine.runner.device):
+        return Numbered(dataset, in_sorted_order(given)) if isinstance(given[0], str) else dataset
     if not isinstance(given[0], str):
         is_other_loss = targets.need_tensors and targets.criterion is not None and not targets.wants_class_ids
         is_score = has_one_output(engine.heads, engine.plan) and len(classes.labels) < 2

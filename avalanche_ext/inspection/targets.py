@@ -95,6 +95,9 @@ class Targets:
     def require_outputs_for(self, y: Nest, outputs: Nest) -> None:
         """Raises InputError if `y` has a class for which the model has no output."""
         logits = logits_of(outputs)
+        is_column = isinstance(y, Tensor) and y.shape[1:] == (1,) and not y.is_floating_point()
+        if is_column and self.wants_class_ids and logits.dim() == 2:
+            raise InputError("Each label has the shape (1,), and the criterion needs a single number. Flatten them.")
         if (self.criterion is None or self.wants_class_ids) and self.kind(y) in (Kind.CLASSES, Kind.TOKENS):
             logits, y = self.aligned(logits, y)
             width = logits.shape[axis] if (axis := self.class_axis(logits, y)) else 1

@@ -252,3 +252,39 @@ def test_heads_of_many_sizes_work_with_periodic_evaluation_and_avalanches_plugin
 def test_samples_in_place_of_experiences_are_refused_with_the_fix(use):
     with pytest.raises(InputError, match="tuple is no experience.*learn"):
         getattr(build(ONE), use)(customer("acme"))
+
+
+def contrastive(embeddings, y):
+    distances, is_same = torch.cdist(embeddings, embeddings), y[:, None] == y
+    return distances.where(is_same, (2 - distances).relu()).mean()
+
+
+def focal(logits, y):
+    losses = nn.functional.cross_entropy(logits, y, reduction="none")
+    return ((1 - (-losses).exp()) * losses).mean()
+
+
+@pytest.mark.parametrize("name", ["acme", "zed"])
+@pytest.mark.parametrize("criterion", [contrastive, focal])
+def test_only_a_loss_that_reads_labels_as_outputs_resizes_the_head(criterion, name, tmp_path):
+    def model():
+        return nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 16))
+
+    strategy, width = (
+        build(STILPlus, model(), criterion=criterion),
+        16 if criterion is contrastive else len(CLASSES[name]),
+    )
+    strategy.learn(customer(name), name, validation=customer(name), patience=3)
+    assert (strategy.evaluate(customer(name))["accuracy"] is None) == (criterion is contrastive)
+    strategy.save(tmp_path / "state")
+    x = torch.stack([row for row, _ in customer(name)])
+    y, outputs = torch.arange(len(x)) % len(CLASSES[name]), load(tmp_path / "state", model())(x, name)
+    assert outputs.shape == strategy.export(name)(x).shape == (len(x), width)
+    assert (y[torch.cdist(outputs, outputs).fill_diagonal_(torch.inf).argmin(1)] == y).float().mean() > 0.9
+
+
+def test_labels_in_a_column_are_named_as_the_cause():
+    (x, y), strategy = blobs(0), build(STIL)
+    for call in (strategy.learn, strategy.evaluate):
+        with pytest.raises(InputError, match="Flatten them"):
+            call(TensorDataset(x, y[:, None]))
