@@ -1,34 +1,11 @@
-"""Variants that switch off a part which has no argument of its own."""
+"""A variant of STIL that switches off a part which has no argument of its own."""
 
 import random
 
-from avalanche_ext import STIL, STILPlus
+from avalanche_ext import STIL
 from avalanche_ext.methods.stil.detector import SimilarTasks
-from avalanche_ext.parts import CurrentTask, Part, RoundedChanges
-from avalanche_ext.plugins import STILPlugin, STILPlusPlugin
-
-
-def _recast(parts: list[Part], variant: type[Part]) -> list[Part]:
-    for part in parts:
-        if type(part) is variant.__base__:
-            part.__class__ = variant
-    return parts
-
-
-class _RoundedAtTheEnd(RoundedChanges):
-    def constrain_step(self, task: CurrentTask) -> None:
-        pass
-
-
-class RoundLastPlugin(STILPlusPlugin):
-    def parts(self) -> list[Part]:
-        return _recast(super().parts(), _RoundedAtTheEnd)
-
-
-class RoundLast(STILPlus):
-    """Rounds a task's change once training is over, and never trains through the rounding."""
-
-    plugin_type = RoundLastPlugin
+from avalanche_ext.parts import Part
+from avalanche_ext.plugins import STILPlugin
 
 
 class _ChosenAtRandom(SimilarTasks):
@@ -38,7 +15,9 @@ class _ChosenAtRandom(SimilarTasks):
 
 class RandomTasksPlugin(STILPlugin):
     def parts(self) -> list[Part]:
-        return _recast(super().parts(), _ChosenAtRandom)
+        parts = super().parts()
+        next(part for part in parts if isinstance(part, SimilarTasks)).__class__ = _ChosenAtRandom
+        return parts
 
 
 class RandomTasks(STIL):

@@ -1,4 +1,4 @@
-"""What `infer_task=True` costs STILPlus on a half-width AlexNet, in training and in prediction.
+"""What `infer_task=True` costs STILPlus on a half-width AlexNet, in prediction.
 
 Rounds are interleaved, and a ratio is taken within its round. Run it on an idle machine.
 """
@@ -18,7 +18,7 @@ from torch import Tensor
 from avalanche_ext import models, streams
 from avalanche_ext.streams.tasks import Images, Task, make_benchmark
 
-EPOCHS, WIDTH = 12, 0.5  # as in the quick protocol
+WIDTH = 0.5  # as in the quick protocol
 SMALL_TASK = 500
 # Ten ways to show an image, which make a hundred tasks of CIFAR-100's ten.
 VIEWS = (
@@ -28,20 +28,9 @@ VIEWS = (
 )
 
 
-def strategy_for(infer_task: bool) -> Any:
+def routed_strategy() -> Any:
     network = models.alexnet((3, 32, 32), 10, WIDTH)
-    return make("STILPlus", network, "Adam", 64, "cpu", train_epochs=1, infer_task=infer_task)
-
-
-def time_training(cifar: Any, rounds: int) -> dict[str, Any]:
-    first, second, *_ = cifar.train_stream
-    ready = [strategy_for(infer_task) for infer_task in (False, True)]
-    for strategy in ready:
-        strategy.train(first)
-        strategy.train_epochs = EPOCHS
-    times = [[seconds(partial(copy.deepcopy(strategy).train, second)) for strategy in ready] for _ in range(rounds)]
-    labelled, inferring = (round(statistics.median(column), 1) for column in zip(*times, strict=True))
-    return show({"With labels, s": labelled, "Without, s": inferring, "Ratio": spread([b / a for a, b in times])})
+    return make("STILPlus", network, "Adam", 64, "cpu", train_epochs=1, infer_task=True)
 
 
 def viewed(part: Any, turns: int, sign: int, is_mirrored: bool) -> Images:
@@ -52,7 +41,7 @@ def viewed(part: Any, turns: int, sign: int, is_mirrored: bool) -> Images:
 def time_prediction(cifar: Any, rounds: int) -> list[dict[str, Any]]:
     """The hundred tasks are learnt first, so that both sizes are timed in the same rounds."""
     tasks = [Task(viewed(p.train, *view), viewed(p.test, *view)) for view, p in itertools.product(VIEWS, cifar.parts)]
-    stream, few = make_benchmark(tasks).train_stream, strategy_for(infer_task=True)
+    stream, few = make_benchmark(tasks).train_stream, routed_strategy()
     few.train(stream[:10])
     many = copy.deepcopy(few)
     many.train(stream[10:])
@@ -82,12 +71,8 @@ def time_prediction(cifar: Any, rounds: int) -> list[dict[str, Any]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder with CIFAR-100; without it, it is downloaded")
-    parser.add_argument("--parts", nargs="+", choices=["prediction", "training"], default=["prediction", "training"])
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     prepare()
     cifar, settings = streams.cifar100(arguments.data), {"seeds": [0], "threads": 1, "rounds": arguments.rounds}
-    if "prediction" in arguments.parts:
-        record("routing-prediction", time_prediction(cifar, arguments.rounds), **settings)
-    if "training" in arguments.parts:
-        record("routing-training", [time_training(cifar, arguments.rounds)], **settings)
+    record("routing-prediction", time_prediction(cifar, arguments.rounds), **settings)

@@ -1,4 +1,4 @@
-"""Training and evaluation time against Avalanche's Naive and against a plain PyTorch loop.
+"""Training time against Avalanche's Naive and against a plain PyTorch loop.
 
 Each strategy learns the same earlier tasks, then times the last. Rounds are interleaved, and a ratio is taken
 within its round. Run it on an idle machine.
@@ -26,7 +26,6 @@ from torch.utils.data import TensorDataset
 
 from avalanche_ext import CUBER, GPM, OSN, SGP, STIL, TRGP, WSN, OSNPlus, STILPlus, models, streams
 from avalanche_ext.experiments.baselines import Naive
-from avalanche_ext.streams.tasks import Images, Task, make_benchmark
 
 STOCK, SAME_LOADER, FEWER_ASCENTS = "stock Naive", "Naive, our loader", "OSN, ascent_every=4"
 NO_FLAT_MINIMA = "OSN without Eq. 8 and 9"
@@ -76,14 +75,10 @@ def seconds(work: Callable[[], Any]) -> float:
     return now() - started
 
 
-class OneByOne(TensorDataset):
-    """A type that our loader does not know."""
-
-
-def as_tensors(benchmark: Any, samples: int, kind: type = TensorDataset) -> tuple[Any, list[Any]]:
+def as_tensors(benchmark: Any, samples: int) -> tuple[Any, list[Any]]:
     """Tensors under nc_benchmark, which is the stream that stock Avalanche reads fastest."""
     tasks = [task.train.fetch(torch.arange(samples)) for task in benchmark.parts]
-    data = [kind(*task) for task in tasks]
+    data = [TensorDataset(*task) for task in tasks]
     options = {"one_dataset_per_exp": True, "class_ids_from_zero_in_each_exp": True, "shuffle": False}
     return nc_benchmark(data, data, len(data), True, **options), tasks
 
@@ -155,34 +150,6 @@ def time_training(
     return rows
 
 
-def time_evaluation(title: str, network: nn.Module, stream: Any, rounds: int, device: str) -> list[dict[str, Any]]:
-    benchmark, tasks = stream
-    network, rows = copy.deepcopy(network).to(device), []
-
-    @torch.no_grad()
-    def plain() -> None:
-        network.eval()
-        for x, _ in tasks:
-            for batch in x.split(256):
-                network(batch.to(device))
-
-    def predict(strategy: Any) -> None:
-        for task, (x, _) in enumerate(tasks):
-            for batch in x.split(256):
-                strategy.predict(batch, task)
-
-    for name in ("STIL", "STILPlus", "WSN"):
-        strategy = make(name, copy.deepcopy(network), "Adam", 64, device)
-        strategy.train(benchmark.train_stream)
-        works = (plain, partial(strategy.eval, benchmark.test_stream), partial(predict, strategy))
-        times = [[seconds(work) for work in works] for _ in range(3 * rounds)]
-        ratios = {
-            f"{what} / plain": spread([t[i] / t[0] for t in times]) for i, what in ((1, "eval()"), (2, "predict()"))
-        }
-        rows.append(show({"Model": title, "Strategy": name, **ratios}))
-    return rows
-
-
 def own_peak_megabytes() -> float:
     """On Linux. `getrusage` would start from the parent process's peak."""
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
@@ -219,7 +186,7 @@ def prepare() -> None:
 
 
 def main() -> None:
-    parts = ["mlp", "similar", "samples", "alexnet", "rivals", "evaluation", "memory"]
+    parts = ["mlp", "alexnet", "rivals", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder with MNIST and CIFAR-100; without it, they are downloaded")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -230,14 +197,8 @@ def main() -> None:
     mlp, alexnet = models.mlp((1, 28, 28), 10), models.alexnet((3, 32, 32), 10)
     timing = {"rounds": arguments.rounds, "device": arguments.device}
 
-    def mnist(samples: int, kind: type = TensorDataset) -> Any:
-        return as_tensors(streams.pmnist(arguments.data, 4), samples, kind)
-
-    def similar() -> Any:
-        """Four tasks of different samples under one permutation."""
-        x, y = streams.pmnist(arguments.data, 1).parts[0].train.fetch(torch.arange(40_000))
-        parts = [Images(*part) for part in zip(x.chunk(4), y.chunk(4), strict=True)]
-        return as_tensors(make_benchmark([Task(part, part) for part in parts]), 10_000)
+    def mnist(samples: int) -> Any:
+        return as_tensors(streams.pmnist(arguments.data, 4), samples)
 
     def cifar() -> Any:
         return as_tensors(streams.cifar100(arguments.data, 3), 1024)
@@ -246,13 +207,6 @@ def main() -> None:
         "mlp": lambda: (
             time_training("MLP", mlp, mnist(10_000), 10, 2, list(KINDS), **timing)
             + time_training("MLP", mlp, mnist(10_000), 64, 6, list(KINDS), **timing)
-        ),
-        "similar": lambda: (
-            time_training("MLP", mlp, similar(), 10, 2, [STOCK, "STIL"], **timing)
-            + time_training("MLP", mlp, similar(), 64, 6, [STOCK, "STIL"], **timing)
-        ),
-        "samples": lambda: time_training(
-            "MLP", mlp, mnist(10_000, OneByOne), 64, 6, [STOCK, "STIL", "STILPlus", "WSN", "OSN"], **timing
         ),
         "alexnet": lambda: time_training(
             "AlexNet",
@@ -265,11 +219,7 @@ def main() -> None:
         ),
         "rivals": lambda: (
             time_training("MLP", mlp, mnist(10_000), 10, 1, ["GPM", *RIVALS], **timing)
-            + time_training("AlexNet", alexnet, cifar(), 64, 3, ["GPM", *RIVALS], **timing)
-        ),
-        "evaluation": lambda: (
-            time_evaluation("MLP", mlp, mnist(10_000), **timing)
-            + time_evaluation("AlexNet", models.alexnet((3, 32, 32), 10, 0.5), cifar(), 1, arguments.device)
+            + time_training("AlexNet", alexnet, cifar(), 64, 2, ["GPM", *RIVALS], **timing)
         ),
         "memory": measure_memory,
     }

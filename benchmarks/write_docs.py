@@ -2,7 +2,8 @@
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, a key of
 DERIVED, or several folders joined by `+`. For folders, `| COLUMNS` may follow, and then `| STRATEGIES`, each with
-spaces between them. With `<!-- short: NAME -->`, the table has fewer columns and no command.
+spaces between them. With `<!-- short: NAME -->`, the table has fewer columns and no command. The table `hardware`
+names the machines behind all the others on its page.
 """
 
 import inspect
@@ -51,10 +52,6 @@ def groups_of(names: str) -> list[Group]:
     return group_runs(runs_of(names))
 
 
-def provenance(command: str, seeds: list[int], hardware: str) -> str:
-    return f"\n`{command}`\n\n{'Seeds' if len(seeds) > 1 else 'Seed'} {', '.join(map(str, seeds))}. {hardware}.\n"
-
-
 def predates_centring(run: Record) -> bool:
     """Whether one of the projecting methods ran under the defaults of version 0.3 or earlier."""
     return run["settings"]["strategy"] in ("stil", "gpm", "osn") and "centred" not in run.get("arguments", {})
@@ -62,11 +59,21 @@ def predates_centring(run: Record) -> bool:
 
 def source_of(name: str) -> str:
     content = json.loads((RESULTS / name / "results.json").read_text())
-    machines = dict.fromkeys(machine for run in content["runs"] for machine in run["hardware"].split("; "))
-    repeat = f". For the same settings today, add `{REPEAT_WITH[name]}`" if name in REPEAT_WITH else ""
-    if any(predates_centring(run) and run["settings"]["protocol"] == "quick" for run in content["runs"]):
-        repeat += ". Measured under the defaults of version 0.3, which has no centred energy"
-    return provenance(content["command"], content["config"]["seeds"], "; ".join(machines) + repeat)
+    is_outdated = any(predates_centring(run) and run["settings"]["protocol"] == "quick" for run in content["runs"])
+    command = f"{content['command']} {REPEAT_WITH.get(name, '')}".strip()
+    return f"\n`{command}`{' under version 0.3, which has no centred energy' * is_outdated}\n"
+
+
+def hardware_of(text: str) -> str:
+    """Of every result that the page shows."""
+    machines: set[str] = set()
+    for request in (block[3].partition(" ")[0] for block in BLOCK.finditer(text)):
+        if request.endswith(".json"):
+            machines.add(json.loads((RESULTS / request).read_text())["hardware"])
+        elif request not in (*DERIVED, "hardware") or request == "reproduction":
+            runs = paper_runs() if request == "reproduction" else runs_of(request)
+            machines.update(machine for run in runs for machine in run["hardware"].split("; "))
+    return f"Measured on: {'; '.join(sorted(machines))}.\n"
 
 
 def comparison(request: str, short: bool) -> str:
@@ -79,6 +86,7 @@ def comparison(request: str, short: bool) -> str:
     reference = next((column[1:] for column in columns if column.startswith("-")), "one")
     keys = ["difference" if column.startswith("-") else column for column in columns] or usual
     keys = [key for key in keys if key not in tables.COLUMNS or any(group.values(key) for group in groups)]
+    keys = [key for key in keys if key != "train_seconds" or "+" not in names]  # Each job may have had another machine.
     is_paired = any(group.strategy == reference for group in groups)
     table = tables.markdown(tables.rows(groups, reference if is_paired else None, keys))
     return table if short else table + "".join(map(source_of, names.split("+")))
@@ -88,32 +96,49 @@ def measurement(name: str) -> str:
     content = json.loads((RESULTS / name).read_text())
     head = list(content["rows"][0])
     table = tables.markdown([head, *([str(row[key]) for key in head] for row in content["rows"])])
-    return table + provenance(content["command"], content["seeds"], content["hardware"])
+    seeds = f", on the seeds {', '.join(map(str, content['seeds']))}" if content["seeds"][1:] else ""
+    return f"{table}\n`{content['command']}`{seeds * ('--seeds' not in content['command'])}\n"
+
+
+def paper_runs() -> list[Record]:
+    """Each run under a paper's protocol, with the `folder` of its result."""
+    folders = [path.parent.name for path in sorted(RESULTS.glob("*/results.json"))]
+    runs = [run | {"folder": folder} for folder in folders for run in runs_of(folder)]
+    return [run for run in runs if run["settings"]["protocol"].endswith("-paper")]
 
 
 def against_published() -> tuple[list[list[str]], dict[str, list[str]]]:
     """A table with a row for each published figure that we have run and, by method, the streams that we have not."""
-    ran = [group for path in sorted(RESULTS.glob("*/results.json")) for group in groups_of(path.parent.name)]
-    by_experiment = {(group.protocol, group.benchmark, group.strategy): group for group in ran}
-    rows = [["Stream", "Method", "Published ACC %", "Our ACC %", "Seeds", "Protocol", "Verdict", "Remark"]]
+    ran = [
+        (folder, group)
+        for folder in dict.fromkeys(run["folder"] for run in paper_runs())
+        for group in groups_of(folder)
+    ]
+    by_experiment = {(group.protocol, group.benchmark, group.strategy): (folder, group) for folder, group in ran}
+    rows = [["Stream", "Method", "Published ACC %", "Our ACC %", "BWT", "Inference kB", "Result", "Remark"]]
     not_run: dict[str, list[str]] = {}
     for protocol, streams in read_config(ROOT / "benchmarks" / "published.yaml").items():
         for stream, methods in streams.items():
             for method, (published, *remarks) in methods.items():
-                group = by_experiment.get((protocol, stream, method))
-                if not (values := group.values("acc") if group else []):
+                if (protocol, stream, method) not in by_experiment:
                     not_run.setdefault(method, []).append(f"`{stream}` ({published:.2f})")
                     continue
-                verdict = "reproduces" if 100 * fmean(values) >= published - REPRODUCES_WITHIN else "falls short"
-                ours, remark = tables.mean_and_deviation(values, 100, 2), " ".join(remarks)
-                rows.append([stream, method, f"{published:.2f}", ours, str(len(values)), protocol, verdict, remark])
+                folder, group = by_experiment[protocol, stream, method]
+                falls_short = 100 * fmean(group.values("acc")) < published - REPRODUCES_WITHIN
+                ours = [tables.mean_and_deviation(group.values(key), 100, 2) for key in ("acc", "bwt")]
+                kilobytes = f"{fmean(group.values('inference_bytes')) / 1000:.0f}"
+                remark = " ".join(["It falls short."] * falls_short + remarks)
+                rows.append([stream, method, f"{published:.2f}", *ours, kilobytes, folder, remark])
     return rows, not_run
 
 
 def reproduction() -> str:
     rows, not_run = against_published()
     others = "; ".join(f"`{method}` on {', '.join(streams)}" for method, streams in not_run.items())
-    return f"{tables.markdown(rows)}\nWe have not run these, whose published ACC is in brackets: {others}.\n"
+    table = tables.markdown(rows)
+    for folder in {row[6] for row in rows[1:]}:
+        table = table.replace(f"| {folder} |", f"| [{folder}](../benchmarks/results/{folder}/results.json) |")
+    return f"{table}\nNot run, with the published ACC: {others}.\n"
 
 
 def headline() -> str:
@@ -121,27 +146,6 @@ def headline() -> str:
     head, *rows = against_published()[0]
     own = [row for row in rows if row[1].partition("@")[0] in ("stil", "osn") and "domain" not in row[0]]
     return tables.markdown([[*row[:5], row[-1]] for row in (head, *own)])
-
-
-def mixed_by_kind() -> str:
-    """A separate network passes 85% on permuted MNIST, and on no FEMNIST shard."""
-    groups = {group.strategy: group for group in groups_of("mixed")}
-
-    def means(strategy: str, permuted: bool) -> list[float]:
-        return [
-            fmean(
-                value
-                for value, separate in zip(run["accuracy_matrix"][-1], last_of_one[seed], strict=True)
-                if (separate > 0.85) == permuted
-            )
-            for seed, run in groups[strategy].finished.items()
-        ]
-
-    last_of_one = {seed: run["accuracy_matrix"][-1] for seed, run in groups["one"].finished.items()}
-    rows = [
-        [name, *(tables.mean_and_deviation(means(name, kind), 100, 2) for kind in (False, True))] for name in groups
-    ]
-    return tables.markdown([["Strategy", "ACC % on FEMNIST tasks", "ACC % on permuted MNIST tasks"], *rows])
 
 
 def argument_table() -> str:
@@ -165,7 +169,6 @@ def argument_table() -> str:
 DERIVED = {
     "reproduction": reproduction,
     "headline": headline,
-    "mixed-by-kind": mixed_by_kind,
     "arguments": argument_table,
 }
 
@@ -173,6 +176,8 @@ DERIVED = {
 def filled(text: str) -> str:
     def fill(block: re.Match[str]) -> str:
         start, kind, name, end = block.groups()
+        if name == "hardware":
+            return start + hardware_of(text) + end
         if name in DERIVED:
             return start + DERIVED[name]() + end
         return start + (measurement(name) if name.endswith(".json") else comparison(name, kind == "short")) + end

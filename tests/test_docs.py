@@ -50,6 +50,9 @@ def write_tickets(path):
 def test_tables_match_the_result_files_and_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     assert text == write_docs.filled(text), "Run: python benchmarks/write_docs.py"
+    assert all(row.count(" | ") < 8 for row in re.findall(r"(?m)^\| ---.*", text)), "A table has over eight columns."
+    if re.search(r"<!-- table: (?!arguments|headline)", text):
+        assert text.count("<!-- table: hardware") == 1, "A page of measurements names its machines once."
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / link if link else page
         assert target.exists()
