@@ -52,16 +52,10 @@ def groups_of(names: str) -> list[Group]:
     return group_runs(runs_of(names))
 
 
-def predates_centring(run: Record) -> bool:
-    """Whether one of the projecting methods ran under the defaults of version 0.3 or earlier."""
-    return run["settings"]["strategy"] in ("stil", "gpm", "osn") and "centred" not in run.get("arguments", {})
-
-
 def source_of(name: str) -> str:
     content = json.loads((RESULTS / name / "results.json").read_text())
-    is_outdated = any(predates_centring(run) and run["settings"]["protocol"] == "quick" for run in content["runs"])
     command = f"{content['command']} {REPEAT_WITH.get(name, '')}".strip()
-    return f"\n`{command}`{' under version 0.3, which has no centred energy' * is_outdated}\n"
+    return f"\n`{command}`\n"
 
 
 def hardware_of(text: str) -> str:

@@ -136,19 +136,17 @@ def test_a_result_s_command_still_gives_its_settings(path, tmp_path, monkeypatch
     best = json.loads(path.with_name("tuning.json").read_text())["best"] if job.tune else {}
     tasks = len(content["runs"][0]["accuracy_matrix"][0])
     recorded, ran = write_docs.runs_of(path.parent.name), []
-    outdated = {run["settings"]["strategy"] for run in recorded if write_docs.predates_centring(run)}
 
     def comparable(run):
         settings = in_effect(run, tasks) | {"strategy": run.strategy, "seed": run.seed}
-        if run.strategy in outdated and run.protocol == "quick":  # The manual says that these had other defaults.
-            return {key: value for key, value in settings.items() if key not in ("energy", "rho", "mixup_weight")}
         return settings | {"row": row_name(run.label, run.options, run.method.departures)}
 
     planned = list(map(comparable, plan_runs(job, best)))
     for run in recorded:
         settings = comparable(Run(**run["settings"]))
         if run["settings"]["protocol"] != "quick":  # Before these two could be set, every run had them so.
-            settings |= {"centred": False} if write_docs.predates_centring(run) else {}
+            is_projecting = run["settings"]["strategy"] in ("stil", "gpm", "osn")
+            settings |= {"centred": False} if is_projecting and "centred" not in run.get("arguments", {}) else {}
             settings |= {"infer_task": False} if settings.get("infer_task", False) is None else {}
         ran.append(settings)
     assert planned == ran, "Add to write_docs.REPEAT_WITH."

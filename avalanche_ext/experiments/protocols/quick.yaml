@@ -53,8 +53,8 @@ split-mnist:
   class:
     strategies:
       joint: {lr: 0.003}
-      naive: {lr: 0.001}
-      stil: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.99}
+      naive: {lr: 0.002}
+      stil: {optimizer: sgd, lr: 0.025, momentum: 0.9, energy: 0.997}
       stil+: {lr: 0.001}
 
 femnist10:
