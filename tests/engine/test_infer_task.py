@@ -205,7 +205,9 @@ def test_a_rare_class_is_kept_when_a_large_task_is_sampled(monkeypatch):
 def test_what_cannot_be_inferred_is_refused_with_the_fix(tmp_path):
     tasks, x, _ = split(*THIRDS)
     plain = trained(STILPlus, tasks[:1], fixed_head(), infer_task=False)
-    for attempt in (lambda: plain.train(tasks[1]), lambda: plain.predict(x), lambda: build(STIL, **INFER).predict(x)):
+    assert torch.equal(plain.predict(x), plain.predict(x, 0))  # The only task needs no finding.
+    untrained = build(STIL, **INFER)
+    for attempt in (lambda: plain.train(tasks[1]), lambda: plain.task_probabilities(x), lambda: untrained.predict(x)):
         with pytest.raises(InputError, match="infer_task=True"):
             attempt()
     inferring = trained(STILPlus, tasks[:1], fixed_head(), **INFER)

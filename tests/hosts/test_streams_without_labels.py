@@ -96,8 +96,10 @@ def test_plugins_route_too(plugin, host, options, model):
 @pytest.mark.filterwarnings("ignore:Task 0 is finished")
 @pytest.mark.parametrize("name", WITH_LABELS)
 def test_other_streams_get_no_router(name):
+    strategy = trained(STIL, WITH_LABELS[name](), MODELS["plain"]())
+    needs_router = strategy.predict if len(strategy.finished_tasks()) > 1 else strategy.task_probabilities
     with pytest.raises(InputError, match="give the task"):
-        trained(STIL, WITH_LABELS[name](), MODELS["plain"]()).predict(X)
+        needs_router(X)
 
 
 @pytest.mark.filterwarnings("ignore:Without task labels")
