@@ -65,7 +65,7 @@ def hardware_of(text: str) -> str:
         if request.endswith(".json"):
             machines.add(json.loads((RESULTS / request).read_text())["hardware"])
         elif request not in (*DERIVED, "hardware") or request == "reproduction":
-            runs = paper_runs() if request == "reproduction" else runs_of(request)
+            runs = runs_of("+".join(paper_folders()) if request == "reproduction" else request)
             machines.update(machine for run in runs for machine in run["hardware"].split("; "))
     return f"Measured on: {'; '.join(sorted(machines))}.\n"
 
@@ -94,20 +94,15 @@ def measurement(name: str) -> str:
     return f"{table}\n`{content['command']}`{seeds * ('--seeds' not in content['command'])}\n"
 
 
-def paper_runs() -> list[Record]:
-    """Each run under a paper's protocol, with the `folder` of its result."""
+def paper_folders() -> list[str]:
+    """The results that ran under a paper's protocol."""
     folders = [path.parent.name for path in sorted(RESULTS.glob("*/results.json"))]
-    runs = [run | {"folder": folder} for folder in folders for run in runs_of(folder)]
-    return [run for run in runs if run["settings"]["protocol"].endswith("-paper")]
+    return [name for name in folders if any(run["settings"]["protocol"].endswith("-paper") for run in runs_of(name))]
 
 
 def against_published() -> tuple[list[list[str]], dict[str, list[str]]]:
     """A table with a row for each published figure that we have run and, by method, the streams that we have not."""
-    ran = [
-        (folder, group)
-        for folder in dict.fromkeys(run["folder"] for run in paper_runs())
-        for group in groups_of(folder)
-    ]
+    ran = [(folder, group) for folder in paper_folders() for group in groups_of(folder)]
     by_experiment = {(group.protocol, group.benchmark, group.strategy): (folder, group) for folder, group in ran}
     rows = [["Stream", "Method", "Published ACC %", "Our ACC %", "BWT", "Inference kB", "Result", "Remark"]]
     not_run: dict[str, list[str]] = {}

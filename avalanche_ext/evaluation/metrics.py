@@ -143,7 +143,9 @@ class ContinualMetrics(PluginMetric):
         self._note_earlier_tasks(strategy)
 
     def _note_earlier_tasks(self, strategy: Any) -> None:
-        for method in strategy.plugins if not self.trained else ():
+        if self.trained:
+            return
+        for method in strategy.plugins:
             if isinstance(method, MethodPlugin):
                 finished = method._finished
                 self._earlier_tasks = [visit["task"] for visit in finished.history if visit["task"] in finished.store]
