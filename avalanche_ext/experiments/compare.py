@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -145,10 +146,12 @@ def _check(runs: list[Run], on_slurm: bool) -> Checked:
         if can_transfer and transfer_of(strategy, stream.task_labels) == Transfer.VS_ONE:
             need_separate.add(run.label)
 
-    code = {name: code_checksum(name) for name in {name for run in runs for name in (run.strategy, run.model)}}
+    code_of = cache(code_checksum)
 
     def identify(run: Run) -> dict[str, str]:
-        own = weights.get(run.label, by_model.get(run.model, "")) + code.get(run.strategy, "") + code.get(run.model, "")
+        own = weights.get(run.label, by_model.get(run.model, ""))
+        # A benchmark's code counts too, since the data's checksum misses what only training does to a sample.
+        own += "".join(map(code_of, (run.strategy, run.model, run.benchmark)))
         return {"data_checksum": at_seed_0, "contents": data_of(run, run.seed) + own}
 
     return Checked(identify, need_separate)

@@ -1,4 +1,4 @@
-"""A checksum of the code behind a user's strategy or model, so that an edit never gets an earlier run's result."""
+"""A checksum of the code behind a user's strategy, model or benchmark, so that no edit gets an old run's result."""
 
 import ast
 import hashlib

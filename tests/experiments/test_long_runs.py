@@ -150,7 +150,7 @@ def own_code(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     yield lambda name, line: (tmp_path / name).write_text(OWN_CODE[name] + line)
-    for name in ("lab", "lab.method", "lab.sizes", "lab_model"):
+    for name in ("lab", "lab.method", "lab.sizes", "lab_model", "lab_data"):
         sys.modules.pop(name, None)
 
 
@@ -169,6 +169,14 @@ def test_an_edit_of_own_code_repeats_the_runs_that_use_it(compare, watch, own_co
         own_code(edited, "RATE = 2")
         watch.weights.clear()
         assert (compare(job)[0], len(watch.weights)) == (0, runs)
+
+
+def test_an_edit_of_an_own_benchmark_repeats_its_runs_although_the_samples_stay(compare, watch, own_code, tmp_path):
+    source = "from avalanche_ext.streams import permuted_digits\ndef make(): return permuted_digits(tasks=2)\n"
+    for padding, runs in ((0, 1), (0, 0), (4, 1)):
+        (tmp_path / "lab_data.py").write_text(f"{source}CROP_PADDING = {padding}\n")
+        watch.weights.clear()
+        assert (compare("--benchmark lab_data.make --strategies one")[0], len(watch.weights)) == (0, runs)
 
 
 @pytest.mark.parametrize(("change", "trained"), [("", 1), ("--tune 3", 2), ("--set batch_size=100", 3)])
