@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from avalanche import training
-from avalanche.benchmarks.utils import AvalancheDataset, concat_datasets
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.benchmarks.utils.data_loader import GroupBalancedInfiniteDataLoader
 from avalanche.core import SupervisedPlugin
 from avalanche.training import plugins
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from avalanche_ext.datasets.batches import attribute_values
 from avalanche_ext.datasets.collating import TASK_KEY
+from avalanche_ext.datasets.subsets import detached_subset
 from avalanche_ext.errors import InputError
 
 OWNER_KEY = "avalanche_ext_task"
@@ -77,7 +78,7 @@ class OtherPlugins:
         own = [experience for experience, label in tasks_by_experience.items() if label == task]
         if isinstance(strategy, training.Cumulative) and strategy.dataset is not None:
             kept = _others_samples(strategy.dataset, task, infers_task)
-            strategy.dataset = strategy.dataset.subset(kept) if kept else None
+            strategy.dataset = detached_subset(strategy.dataset, kept) if kept else None
         for plugin in strategy.plugins:
             if hasattr(plugin, "storage_policy"):
                 _forget_in_buffer(plugin.storage_policy, task, infers_task)
@@ -138,7 +139,7 @@ def _forget_in_buffer(policy: Any, task: int, infers_task: bool) -> None:
     kept = _others_samples(policy.buffer, task, infers_task)
     if hasattr(policy, "_buffer_weights"):
         policy._buffer_weights = policy._buffer_weights[kept]
-    policy.buffer = _subset(policy.buffer, kept)
+    policy.buffer = detached_subset(policy.buffer, kept)
 
 
 def _others_samples(dataset: AvalancheDataset, task: int, infers_task: bool) -> list[int]:
@@ -151,10 +152,6 @@ def _others_samples(dataset: AvalancheDataset, task: int, infers_task: bool) -> 
             "its buffer, and call forget() again."
         )
     return torch.nonzero(attribute_values(getattr(dataset, key)) != task).flatten().tolist()
-
-
-def _subset(dataset: AvalancheDataset, indices: list[int]) -> AvalancheDataset:
-    return dataset.subset(indices) if indices else concat_datasets([])
 
 
 def _forget_in_gem(plugin: Any, experiences: list[int]) -> None:
@@ -171,7 +168,7 @@ def _forget_in_gem(plugin: Any, experiences: list[int]) -> None:
 
 
 def _forget_in_agem(plugin: Any, task: int, infers_task: bool) -> None:
-    kept = (_subset(buffer, _others_samples(buffer, task, infers_task)) for buffer in plugin.buffers)
+    kept = (detached_subset(buffer, _others_samples(buffer, task, infers_task)) for buffer in plugin.buffers)
     plugin.buffers = [buffer for buffer in kept if len(buffer)]
     plugin.buffer_dataloader, plugin.buffer_dliter = None, iter([])
     if plugin.buffers:

@@ -1,5 +1,6 @@
 """`forget` and rollback are all or nothing, and cover what Avalanche's plugins hold of the task."""
 
+import dill
 import pytest
 import torch
 from avalanche import training
@@ -64,6 +65,27 @@ def test_forget_reaches_cumulative_data_and_the_memories_of_gem_agem_ewc_and_lwf
     assert ewc.saved_params[0] and not ewc.saved_params[1] and lwf.lwf.prev_model is None
     strategy.train(last)
     assert method.finished_tasks() == [0, 2]
+
+
+@pytest.mark.parametrize("forgotten", [0, 2])
+@pytest.mark.parametrize("keeper", [*BUFFERS, "cumulative"])
+def test_a_checkpoint_holds_no_sample_of_a_forgotten_task(keeper, forgotten):
+    data = [blobs(index) for index in range(4)]  # The same classes, so that a buffer by class mixes the tasks too.
+    *early, last = stream(*(dataset(x, y, label) for label, (x, y) in enumerate(data)))
+    others = [plugins.ReplayPlugin(60, storage_policy=BUFFERS[keeper](60))] if keeper in BUFFERS else []
+    host = training.Naive if others else training.Cumulative
+    strategy = on_host(host, method := STILPlusPlugin(), *others, train_epochs=1)
+
+    def held():
+        return list(others[0].storage_policy.buffer if others else strategy.dataset)
+
+    strategy.train(early)
+    expected = [sample for sample in held() if sample[-1] != forgotten]
+    method.forget(forgotten)
+    torch.testing.assert_close(held(), expected, rtol=0, atol=0)
+    checkpoint = dill.dumps(strategy)
+    assert [x[0].numpy().tobytes() in checkpoint for x, _ in data[:3]] == [task != forgotten for task in range(3)]
+    strategy.train(last)
 
 
 def test_a_forget_that_fails_changes_nothing(monkeypatch):
