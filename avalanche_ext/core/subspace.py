@@ -14,6 +14,8 @@ from avalanche_ext.core.devices import precise
 
 # Eigenvalues under this share of the energy are float32 noise, and their vectors arbitrary.
 NOISE = 1e-12
+# A column is outsized at this many times the upper quartile of the columns' variances. Ours stay under 6 on images.
+OUTSIZED = 30
 BLOCK = 256  # Rows are widened to float64 this many at a time.
 
 
@@ -68,10 +70,13 @@ class InputGram:
 
     @property
     def variance(self) -> Tensor:
-        """The energy by which samples differ, as (groups, 1). An offset adds none, nor its edges against padding."""
+        """The energy by which samples differ, as (groups, 1). An offset adds none, nor its edges against padding. Nor
+        does an outsized column, such as an income beside shares, which would leave all the others unprotected.
+        """
         energy = self.energy
         about_mean = energy - torch.as_tensor(self._sum).square().sum(-1, keepdim=True) / self._count
-        return about_mean.minimum(torch.as_tensor(self._between_samples).to(energy)).maximum(NOISE * energy)
+        ordinary = about_mean - self._outsized_variance()
+        return ordinary.minimum(torch.as_tensor(self._between_samples).to(energy)).maximum(NOISE * energy)
 
     def basis(self, unprotected: Tensor, outside: Tensor | None = None) -> Tensor:
         """The fewest directions that leave at most the energy `unprotected` (groups, 1) of R outside of themselves
@@ -121,6 +126,16 @@ class InputGram:
         if self._gram is None:
             vectors = rows.mT @ vectors.div_(values.sqrt().clamp(min=1e-30)[:, None])
         return values, vectors.float().contiguous().to(self.device)
+
+    def _outsized_variance(self) -> Tensor:
+        if self._gram is not None:
+            energies = self._gram.diagonal(dim1=1, dim2=2)
+        else:
+            energies = torch.stack([block.square().sum(1) for block in self._blocks()]).sum(0)
+        variances = energies - torch.as_tensor(self._sum).square() / self._count
+        varying = variances.where(variances > NOISE * energies, torch.nan)
+        usual = varying.nanquantile(0.75, dim=-1, keepdim=True, interpolation="lower")
+        return variances.where(variances > OUTSIZED * usual, 0).sum(-1, keepdim=True)
 
     def _blocks(self) -> Iterator[Tensor]:
         return (precise(block) for rows in self._rows for block in rows.split(BLOCK, dim=1))

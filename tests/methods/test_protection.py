@@ -63,6 +63,25 @@ def test_old_tasks_are_kept_on_inputs_that_are_not_normalised(kind, optimizer, i
     assert final > learnt - 0.025
 
 
+@pytest.mark.parametrize("kind", [STIL, GPM, OSN])
+def test_columns_on_a_far_larger_scale_leave_the_others_protected(kind):
+    x, y = blobs(0, 400, shape=(24,))
+    x[:, :2] *= torch.tensor([1000, 50])
+    strategy = build(kind, nn.Sequential(nn.Linear(24, 16), nn.ReLU(), nn.Linear(16, 3)), energy=0.95)
+    strategy.learn(TensorDataset(x, y))
+    assert 0.94 < protected_share(strategy, "0.weight", x * (torch.arange(24) >= 2)) < 0.99
+
+
+@pytest.mark.parametrize("samples", [20, 200])
+def test_the_variance_leaves_out_only_outsized_columns(samples):
+    rows = torch.randn(2, samples, 40, generator=torch.Generator().manual_seed(0)) + 5
+    rows[..., 4:36] = 5  # Constant columns, such as a margin or dead ReLUs, make no other one outsized.
+    rows[0, :, 0] *= 100
+    by_column = samples * rows.double().var(1, correction=0)
+    expected = torch.stack([by_column[0, 1:].sum(), by_column[1].sum()])
+    torch.testing.assert_close(InputGram().add(rows).variance[:, 0], expected)
+
+
 @pytest.mark.parametrize("kind", [STIL, GPM])
 def test_the_printed_rule_does_not_keep_them(kind):
     learnt, final = learnt_and_final(kind, "offset", "adam", centred=False)

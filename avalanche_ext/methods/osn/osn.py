@@ -40,7 +40,8 @@ We depart from the paper, or fill its gaps, as follows:
   ids are not mixed. `ascent_every` is our shortcut for Eq. 8 and 9, and is off by default.
 - We read X̄ in Eq. 11 and 12 as the matrix of inputs, and not as their covariance. Eq. 12 then compares norms, and
   `energy` compares their squares. To use an ε of the paper, pass `energy = 1 - (1 - ε)²`.
-- Eq. 12 counts the energy about each task's mean, and all tasks weigh alike in X̄. `centred=False` is as printed.
+- Eq. 12 counts the energy about each task's mean and without outsized columns, and all tasks weigh alike in X̄.
+  `centred=False` is as printed.
 - Eq. 6 and Eq. 1 are applied every 8 steps, to the sum of those steps (fast_masks.py). That is quicker, and learns no
   less. No finished task reads the weights in between.
 - A task's running statistics are fitted to its final weights.

@@ -32,7 +32,8 @@ in plain PyTorch. We depart from the appendix as follows:
 - Similarity is judged by our calibrated rule. `similarity_rule="printed"` is line 14 of Algorithm 1, on distances that
   are scaled to sum to 1. With a single earlier task that rule can therefore never fire.
 - Past nine earlier tasks, a new one is compared with a shortlist of nine. `compared_tasks=None` compares it with all.
-- Eq. 18 and 20 count the energy about the inputs' mean, which could otherwise fill it. `centred=False` is as printed.
+- Eq. 18 and 20 leave the inputs' mean and any outsized column out of the energy, which those could otherwise fill.
+  `centred=False` is as printed.
 - The distance that W has really travelled is projected too, because Adam and weight decay leave the null space. Where
   none of B is open, any optimizer but SGD sees the whole gradient, and only that distance is projected.
 - For speed, a large dense layer projects its inputs in place of its gradient, which is the same (fast_projection.py).
