@@ -32,8 +32,13 @@ def has_one_output(heads: Heads, plan: Plan | None) -> bool:
     """One output is a score, as in regression or multiple choice. Before the first task, the last layer must tell."""
     if plan is not None and (weight := head_weight(heads, plan)):
         return len(plan["initial"][weight]) == 1
+    return _last_layer_outputs(heads) == 1
+
+
+def _last_layer_outputs(heads: Heads) -> int:
+    """0 if the head grows by itself, or the model has no linear layer."""
     layers = [layer for layer in heads.model.modules() if isinstance(layer, nn.Linear)]
-    return not heads.grows and bool(layers) and layers[-1].out_features == 1
+    return layers[-1].out_features if layers and not heads.grows else 0
 
 
 @torch.no_grad()
@@ -41,14 +46,13 @@ def outputs_are_embeddings(heads: Heads, targets: Targets, device: torch.device)
     """Whether a loss of the user's own only asks which samples share a label, as a contrastive one does. Such a loss
     stays the same when two labels swap.
     """
-    layers = [layer for layer in heads.model.modules() if isinstance(layer, nn.Linear)]
-    if targets.may_be_classified or heads.grows or not layers or layers[-1].out_features < 2:
+    if targets.may_be_classified or (width := _last_layer_outputs(heads)) < 2:
         return False
     losses: list[float] = []
 
     def try_both() -> None:
         with private_randomness(device, "embeddings"):
-            outputs, y = torch.randn(8, layers[-1].out_features, device=device), torch.arange(8, device=device) % 2
+            outputs, y = torch.randn(8, width, device=device), torch.arange(8, device=device) % 2
             criteria: list[Any] = [copy.deepcopy(targets.criterion) for _ in range(2)]  # It may keep what it sees.
             losses.extend(float(loss(outputs, labels)) for loss, labels in zip(criteria, (y, 1 - y), strict=True))
 
