@@ -27,8 +27,8 @@ RESULTS = ROOT / "benchmarks" / "results"
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 BLOCK = re.compile(r"(<!-- (table|short): ([^\n]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 SHORT = ["seeds", "acc", "bwt", "train_seconds", "inference_bytes"]
-WITH_LABELS = [*SHORT, "training_bytes", "difference"]
-WITHOUT_LABELS = ["seeds", "acc", "router_acc", "acc_with_labels", "train_seconds", "inference_bytes", "training_bytes"]
+WITH_LABELS = [*SHORT[1:], "training_bytes", "difference"]  # The command under the table has the seeds.
+WITHOUT_LABELS = ["acc", "router_acc", "acc_with_labels", "train_seconds", "inference_bytes", "training_bytes"]
 REPRODUCES_WITHIN = 0.5
 PICTURES = {
     "pmnist-methods+pmnist-ewc-gem+pmnist-lwf+pmnist": "accuracy_over_tasks",
@@ -87,8 +87,9 @@ def comparison(request: str, short: bool) -> str:
 
 
 def measurement(name: str) -> str:
+    """A column with one value throughout is left to the text."""
     content = json.loads((RESULTS / name).read_text())
-    head = list(content["rows"][0])
+    head = [key for key, first in content["rows"][0].items() if any(row[key] != first for row in content["rows"])]
     table = tables.markdown([head, *([str(row[key]) for key in head] for row in content["rows"])])
     seeds = f", on the seeds {', '.join(map(str, content['seeds']))}" if content["seeds"][1:] else ""
     return f"{table}\n`{content['command']}`{seeds * ('--seeds' not in content['command'])}\n"
@@ -148,8 +149,13 @@ def argument_table() -> str:
         }
         for name, meaning in re.findall(r":param (\w+): (.*(?:\n +.*)*)", strategy.__doc__):
             takers.setdefault((name, repr(declared[name].default), " ".join(meaning.split())), []).append(method)
+
+    def listed(of: list[str]) -> str:
+        named = [method for method in of if "GPM" not in of or method not in ("TRGP", "CUBER", "SGP", "DFGP")]
+        return "all" if len(of) == len(methods) else ", ".join(named)
+
     rows = [
-        f"| `{name}` | {'all' if len(of) == len(methods) else ', '.join(of)} | `{default}` | {meaning} |\n"
+        f"| `{name}` | {listed(of)} | `{default}` | {meaning} |\n"
         for (name, default, meaning), of in sorted(takers.items())
     ]
     return "| Argument | Of | Default | Meaning |\n| --- | --- | --- | --- |\n" + "".join(rows)

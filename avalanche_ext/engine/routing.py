@@ -1,4 +1,19 @@
-"""The part that `infer_task` adds to any method: it teaches the router each finished task."""
+"""The part that `infer_task` adds to any method: it teaches the router each finished task.
+
+The training data decides four things:
+
+- Whether to adapt. On a pretrained model, the router starts with the first task's features, and keeps sums of the
+  original model's beside them. It tries both kinds on the next tasks' samples, and keeps the kind that ranks their
+  true classes higher.
+- Which samples belong together (core/class_pools.py). Tasks pool a class if its means in them differ by no more than
+  chance explains, and share its probability by their sample counts. After `forget`, the pools stay as they were until
+  the next task is learnt.
+- How much to shrink (core/discriminant.py). With few samples, or classes of uneven size, the covariance is pulled
+  further towards a multiple of the identity, and a small class's mean towards the overall mean.
+- How far to trust the networks (`_columns`, and serving/router.py). A task becomes more likely if its network is as
+  confident as it was on its training samples. Among a task's classes the network and the router both vote, and the one
+  that made fewer training errors counts for more. With one sample a class, the networks are not used.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A method's progress to and from a state file or a pickle. docs/saving.md describes the format."""
+"""A method's progress to and from a state file or a pickle. store/__init__.py describes the format."""
 
 import os
 import warnings

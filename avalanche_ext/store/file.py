@@ -1,4 +1,4 @@
-"""The saved-state file: one safetensors file with a JSON tree inside. docs/saving.md describes the format."""
+"""The saved-state file: one safetensors file with a JSON tree inside. The package's docstring has its layout."""
 
 import hashlib
 import json
