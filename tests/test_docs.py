@@ -104,15 +104,17 @@ def test_commands_are_accepted(page, tmp_path, monkeypatch):
             assert plan_runs(cli.read_job(arguments))
 
 
-@pytest.mark.parametrize("path", sorted(write_docs.RESULTS.glob("*/tuning.json")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "path", sorted(write_docs.RESULTS.glob("*/tuning*.json")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
 def test_the_quick_protocol_holds_the_tuned_settings(path):
-    for run in write_docs.runs_of(path.parent.name):
-        if "@" in run["strategy"]:  # A protocol holds no settings for a variant.
-            continue
-        scenario = run["settings"].get("scenario", "task")
-        (planned,) = plan_runs(Job(benchmark=run["benchmark"], scenario=scenario, strategies=[run["strategy"]]))
-        for key in ("optimizer", "lr", "momentum", "options"):
-            assert getattr(planned, key) == run["settings"][key]
+    content = json.loads(path.read_text())
+    trial = content["runs"][0]
+    stream = {"benchmark": trial["benchmark"], "scenario": trial["settings"].get("scenario", "task")}
+    for strategy, best in content["best"].items():
+        if "@" not in strategy:  # A protocol holds no settings for a variant.
+            (planned,) = plan_runs(Job(**stream, strategies=[strategy]))
+            assert best.items() <= (planned.model_dump() | planned.arguments).items()
 
 
 def in_effect(run, tasks):

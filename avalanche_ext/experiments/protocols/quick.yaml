@@ -1,4 +1,4 @@
-# Our own short schedules, not the papers'. Settings under `strategies` won on validation data: see tuning.json in
+# Our own short schedules, not the papers'. Settings under `strategies` won on validation data: see tuning*.json in
 # benchmarks/results, or in its history. Anything else takes the untuned settings of `all`.
 all:
   optimizer: adam
@@ -62,20 +62,20 @@ femnist10:
   epochs: 30
   backward_transfer: true
   strategies:
-    ewc: {lr: 0.001, ewc_lambda: 3000}
-    gem: {optimizer: sgd, lr: 0.01, momentum: 0.9, memory_strength: 0.1}
+    ewc: {optimizer: sgd, lr: 0.025, momentum: 0.9, ewc_lambda: 530.0}
+    gem: {lr: 0.0082, memory_strength: 1.0}
     gpm: {optimizer: sgd, lr: 0.01, momentum: 0.9, energy: 0.95}
-    joint: {lr: 0.001}
-    lwf: {optimizer: sgd, lr: 0.01, momentum: 0.9, alpha: 1}
-    naive: {optimizer: sgd, lr: 0.01, momentum: 0.9}
+    joint: {optimizer: sgd, lr: 0.019, momentum: 0.9}
+    lwf: {lr: 0.0046, alpha: 13.0, temperature: 7.1}
+    naive: {optimizer: sgd, lr: 0.019, momentum: 0.9}
     one: {lr: 0.001}
     one-rounded: {lr: 0.001}
     one-warm: {lr: 0.001}
-    osn: {lr: 0.003, density: 0.5}
-    osn+: {lr: 0.003}
-    stil: {lr: 0.001, energy: 0.99}
+    osn: {optimizer: sgd, lr: 0.046, momentum: 0.9, density: 0.62}
+    osn+: {lr: 0.002}
+    stil: {lr: 0.0035, energy: 0.95}
     stil+: {lr: 0.003}
-    wsn: {lr: 0.003, density: 0.5}
+    wsn: {lr: 0.0084, density: 0.35}
 
 femnist-1: &writers
   model: mlp
@@ -107,7 +107,7 @@ cifar100:
     ewc: {lr: 0.001, ewc_lambda: 3000}
     gem: {lr: 0.001, memory_strength: 0.5}
     gpm: {lr: 0.003, energy: 0.97}
-    lwf: {lr: 0.001, alpha: 1}
+    lwf: {lr: 0.0046, alpha: 13.0, temperature: 7.1}
     one: {lr: 0.003}
     one-warm: {lr: 0.003}
     osn: {lr: 0.003, density: 0.5}
