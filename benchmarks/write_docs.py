@@ -32,7 +32,7 @@ WITHOUT_LABELS = ["acc", "router_acc", "acc_with_labels", "train_seconds", "infe
 REPRODUCES_WITHIN = 0.5
 PICTURES = {
     "pmnist-methods+pmnist-ewc-gem+pmnist-lwf+pmnist": "accuracy_over_tasks",
-    "femnist10-methods+femnist10": "accuracy_against_cost",
+    "femnist10": "accuracy_against_cost",
     "mixed": "similar_tasks",
 }
 IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "gem")}  # More would hide each other.
