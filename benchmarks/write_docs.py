@@ -1,8 +1,8 @@
 """Fill the docs' tables and draw their pictures from the committed result files, and make the tutorial's notebook.
 
-A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, a key of
-DERIVED, or several folders joined by `+`. For folders, `| COLUMNS` may follow, and then `| STRATEGIES`, each with
-spaces between them. With `<!-- short: NAME -->`, the table has fewer columns and no command. The table `hardware`
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, or a key of
+DERIVED. For a folder, `| COLUMNS` may follow, and then `| STRATEGIES`, each with spaces between them.
+With `<!-- short: NAME -->`, the table has fewer columns and no command. The table `hardware`
 names the machines behind all the others on its page.
 """
 
@@ -30,32 +30,24 @@ SHORT = ["seeds", "acc", "bwt", "train_seconds", "inference_bytes"]
 WITH_LABELS = [*SHORT[1:], "training_bytes", "difference"]  # The command under the table has the seeds.
 WITHOUT_LABELS = ["acc", "router_acc", "acc_with_labels", "train_seconds", "inference_bytes", "training_bytes"]
 REPRODUCES_WITHIN = 0.5
-PICTURES = {
-    "pmnist-methods+pmnist-ewc-gem+pmnist-lwf+pmnist": "accuracy_over_tasks",
-    "femnist10": "accuracy_against_cost",
-    "mixed": "similar_tasks",
-}
+PICTURES = {"pmnist": "accuracy_over_tasks", "femnist10": "accuracy_against_cost", "mixed": "similar_tasks"}
 IN_PICTURE = {"pmnist": ("stil", "osn", "stil+", "one", "naive", "ewc", "lwf", "gem")}  # More would hide each other.
-# Flags that give a result's command back the settings it ran with, where its protocol has changed since.
-REPEAT_WITH = {"pmnist": "--tune-seeds 1"}
 
 
 def pages() -> list[Path]:
     return [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def runs_of(names: str) -> list[Record]:
-    return with_row_names([run for name in names.split("+") for run in read_results(RESULTS / name)])
+def runs_of(*folders: str) -> list[Record]:
+    return with_row_names([run for name in folders for run in read_results(RESULTS / name)])
 
 
-def groups_of(names: str) -> list[Group]:
-    return group_runs(runs_of(names))
+def groups_of(folder: str) -> list[Group]:
+    return group_runs(runs_of(folder))
 
 
-def source_of(name: str) -> str:
-    content = json.loads((RESULTS / name / "results.json").read_text())
-    command = f"{content['command']} {REPEAT_WITH.get(name, '')}".strip()
-    return f"\n`{command}`\n"
+def source_of(folder: str) -> str:
+    return f"\n`{json.loads((RESULTS / folder / 'results.json').read_text())['command']}`\n"
 
 
 def hardware_of(text: str) -> str:
@@ -65,14 +57,14 @@ def hardware_of(text: str) -> str:
         if request.endswith(".json"):
             machines.add(json.loads((RESULTS / request).read_text())["hardware"])
         elif request not in (*DERIVED, "hardware") or request == "reproduction":
-            runs = runs_of("+".join(paper_folders()) if request == "reproduction" else request)
+            runs = runs_of(*paper_folders()) if request == "reproduction" else runs_of(request)
             machines.update(machine for run in runs for machine in run["hardware"].split("; "))
     return f"Measured on: {'; '.join(sorted(machines))}.\n"
 
 
 def comparison(request: str, short: bool) -> str:
-    (names,), columns, strategies = (part.split() for part in f"{request}||".split("|")[:3])
-    groups = groups_of(names)
+    (folder,), columns, strategies = (part.split() for part in f"{request}||".split("|")[:3])
+    groups = groups_of(folder)
     groups = [group for strategy in strategies for group in groups if group.strategy == strategy] or groups
     has_labels = "scenario" not in next(iter(groups[0].runs.values()))["settings"]
     usual = SHORT if short else WITH_LABELS if has_labels else WITHOUT_LABELS
@@ -80,10 +72,9 @@ def comparison(request: str, short: bool) -> str:
     reference = next((column[1:] for column in columns if column.startswith("-")), "one")
     keys = ["difference" if column.startswith("-") else column for column in columns] or usual
     keys = [key for key in keys if key not in tables.COLUMNS or any(group.values(key) for group in groups)]
-    keys = [key for key in keys if key != "train_seconds" or "+" not in names]  # Each job may have had another machine.
     is_paired = any(group.strategy == reference for group in groups)
     table = tables.markdown(tables.rows(groups, reference if is_paired else None, keys))
-    return table if short else table + "".join(map(source_of, names.split("+")))
+    return table if short else table + source_of(folder)
 
 
 def measurement(name: str) -> str:
@@ -194,10 +185,9 @@ def tutorial_notebook() -> str:
 
 
 def draw_pictures() -> None:
-    for names, picture in PICTURES.items():
+    for name, picture in PICTURES.items():
         with tempfile.TemporaryDirectory() as folder:
-            runs, name = runs_of(names), names.rpartition("+")[2]
-            shown = [run for run in runs if name not in IN_PICTURE or run["strategy"] in IN_PICTURE[name]]
+            shown = [run for run in runs_of(name) if name not in IN_PICTURE or run["strategy"] in IN_PICTURE[name]]
             figures.draw_all(group_runs(shown), Path(folder), ["png"])
             shutil.copy(Path(folder) / f"{picture}.png", ROOT / "docs" / "pictures" / f"{name}-{picture}.png")
 

@@ -133,8 +133,7 @@ def test_a_result_s_command_still_gives_its_settings(path, tmp_path, monkeypatch
     Path("data").mkdir()
     Path("data", "clinc150.csv").touch()
     content = json.loads(path.read_text())
-    command = f"{content['command']} {write_docs.REPEAT_WITH.get(path.parent.name, '')}"
-    job = cli.read_job(cli._parser().parse_args(shlex.split(command)[1:]))
+    job = cli.read_job(cli._parser().parse_args(shlex.split(content["command"])[1:]))
     best = json.loads(path.with_name("tuning.json").read_text())["best"] if job.tune else {}
     tasks = len(content["runs"][0]["accuracy_matrix"][0])
     recorded, ran = write_docs.runs_of(path.parent.name), []
@@ -151,7 +150,7 @@ def test_a_result_s_command_still_gives_its_settings(path, tmp_path, monkeypatch
             settings |= {"centred": False} if is_projecting and "centred" not in run.get("arguments", {}) else {}
             settings |= {"infer_task": False} if settings.get("infer_task", False) is None else {}
         ran.append(settings)
-    assert planned == ran, "Add to write_docs.REPEAT_WITH."
+    assert planned == ran, "The protocol has changed since. Run the command again."
 
 
 def run_example(name, arguments, monkeypatch, capsys):
