@@ -190,7 +190,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder with MNIST and CIFAR-100; without it, they are downloaded")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--batch", type=int, default=64, help="of the part mlp; the papers train PMNIST at 10")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
@@ -205,7 +204,10 @@ def main() -> None:
         return as_tensors(streams.cifar100(arguments.data, 3), 1024)
 
     measurements = {
-        "mlp": lambda: time_training("MLP", mlp, mnist(10_000), arguments.batch, 6, list(KINDS), **timing),
+        "mlp": lambda: (
+            time_training("MLP", mlp, mnist(10_000), 10, 2, list(KINDS), **timing)
+            + time_training("MLP", mlp, mnist(10_000), 64, 6, list(KINDS), **timing)
+        ),
         "alexnet": lambda: time_training(
             "AlexNet",
             alexnet,
