@@ -101,7 +101,8 @@ def protected_share(strategy, name, rows):
 @pytest.mark.parametrize(("width", "samples"), [(200, 1400), (1100, 400), (1100, 1400)])
 @pytest.mark.parametrize("kind", [GPM, OSN])
 def test_energy_means_the_same_at_every_width(kind, width, samples):
-    x = 3 + torch.randn(samples, width) * torch.arange(1, width + 1) ** -0.5
+    rotation = torch.linalg.qr(torch.randn(width, width)).Q  # Without it, the first columns would be outsized.
+    x = 3 + (torch.randn(samples, width) * torch.arange(1, width + 1) ** -0.5) @ rotation
     model = nn.Sequential(nn.Linear(width, 8), nn.ReLU(), nn.Linear(8, 2))
     strategy = build(kind, model, energy=0.95, basis_samples=samples, train_epochs=1, train_mb_size=200)
     strategy.learn(TensorDataset(x, (x[:, 0] > 3).long()))
