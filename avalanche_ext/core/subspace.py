@@ -64,18 +64,19 @@ class InputGram:
     @property
     def energy(self) -> Tensor:
         """‖R‖², as (groups, 1)."""
-        if self._gram is not None:
-            return self._gram.diagonal(dim1=1, dim2=2).sum(-1, keepdim=True)
-        return torch.stack([block.square().sum((1, 2)) for block in self._blocks()]).sum(0)[:, None]
+        return self._column_energies().sum(-1, keepdim=True)
 
     @property
     def variance(self) -> Tensor:
         """The energy by which samples differ, as (groups, 1). An offset adds none, nor its edges against padding. Nor
         does an outsized column, such as an income beside shares, which would leave all the others unprotected.
         """
-        energy = self.energy
-        about_mean = energy - torch.as_tensor(self._sum).square().sum(-1, keepdim=True) / self._count
-        ordinary = about_mean - self._outsized_variance()
+        energies = self._column_energies()
+        variances = energies - torch.as_tensor(self._sum).square() / self._count
+        varying = variances.where(variances > NOISE * energies, torch.nan)
+        usual = varying.nanquantile(0.75, dim=-1, keepdim=True, interpolation="lower")
+        ordinary = variances.masked_fill(variances > OUTSIZED * usual, 0).sum(-1, keepdim=True)
+        energy = energies.sum(-1, keepdim=True)
         return ordinary.minimum(torch.as_tensor(self._between_samples).to(energy)).maximum(NOISE * energy)
 
     def basis(self, unprotected: Tensor, outside: Tensor | None = None) -> Tensor:
@@ -127,15 +128,10 @@ class InputGram:
             vectors = rows.mT @ vectors.div_(values.sqrt().clamp(min=1e-30)[:, None])
         return values, vectors.float().contiguous().to(self.device)
 
-    def _outsized_variance(self) -> Tensor:
+    def _column_energies(self) -> Tensor:
         if self._gram is not None:
-            energies = self._gram.diagonal(dim1=1, dim2=2)
-        else:
-            energies = torch.stack([block.square().sum(1) for block in self._blocks()]).sum(0)
-        variances = energies - torch.as_tensor(self._sum).square() / self._count
-        varying = variances.where(variances > NOISE * energies, torch.nan)
-        usual = varying.nanquantile(0.75, dim=-1, keepdim=True, interpolation="lower")
-        return variances.where(variances > OUTSIZED * usual, 0).sum(-1, keepdim=True)
+            return self._gram.diagonal(dim1=1, dim2=2)
+        return torch.stack([block.square().sum(1) for block in self._blocks()]).sum(0)
 
     def _blocks(self) -> Iterator[Tensor]:
         return (precise(block) for rows in self._rows for block in rows.split(BLOCK, dim=1))
