@@ -15,6 +15,10 @@ def detached_subset(dataset: AvalancheDataset, indices: list[int]) -> AvalancheD
         return concat_datasets([])
     subset = dataset.subset(indices)
     subset._flat_data = _with_only(subset._flat_data, range(len(subset)))
+    for attribute in subset._data_attributes.values():  # such as the labels
+        values = list(attribute)
+        # The second list is never read. Avalanche fails to join a lone one to a later task's constant labels.
+        attribute._data = FlatData([values, values[:1]], indices=list(range(len(values))))
     return subset
 
 

@@ -88,6 +88,20 @@ def test_a_checkpoint_holds_no_sample_of_a_forgotten_task(keeper, forgotten):
     strategy.train(last)
 
 
+@pytest.mark.parametrize("keeper", [*BUFFERS, "cumulative", "agem"])
+def test_no_label_or_other_attribute_of_a_forgotten_tasks_samples_is_held(keeper):
+    data = [dataset(*blobs(task), task) for task in range(3)]
+    notes = [own.update_data_attribute("note", [f"of task {task}"] * len(own)) for task, own in enumerate(data)]
+    others = [plugins.ReplayPlugin(60, storage_policy=BUFFERS[keeper](60))] if keeper in BUFFERS else []
+    others += [plugins.AGEMPlugin(16, 8)] if keeper == "agem" else []
+    host = training.Naive if others else training.Cumulative
+    strategy = on_host(host, method := STILPlusPlugin(), *others, train_epochs=1)
+    strategy.train(stream(*notes))
+    method.forget(1)
+    held = dill.dumps(others[0].buffers if keeper == "agem" else strategy)  # A-GEM's loader cannot be pickled.
+    assert [f"of task {task}".encode() in held for task in range(3)] == [True, False, True]
+
+
 def test_a_forget_that_fails_changes_nothing(monkeypatch):
     *early, last = blob_stream()
     strategy, untouched = (trained(WSN, early, plugins=[plugins.ReplayPlugin(20)]) for _ in range(2))
