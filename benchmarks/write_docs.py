@@ -2,7 +2,7 @@
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a folder or a file under results/, or a key of
 DERIVED. For a folder, `| COLUMNS` may follow, and then `| STRATEGIES`, each with spaces between them.
-With `<!-- short: NAME -->`, the table has fewer columns and no command. The table `hardware`
+With `<!-- short: NAME -->`, the table has no command. The table `hardware`
 names the machines behind all the others on its page.
 """
 
@@ -26,8 +26,7 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 BLOCK = re.compile(r"(<!-- (table|short): ([^\n]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-SHORT = ["seeds", "acc", "bwt", "train_seconds", "inference_bytes"]
-WITH_LABELS = [*SHORT[1:], "training_bytes", "difference"]  # The command under the table has the seeds.
+WITH_LABELS = ["acc", "bwt", "train_seconds", "inference_bytes", "training_bytes", "difference"]
 WITHOUT_LABELS = ["acc", "router_acc", "acc_with_labels", "train_seconds", "inference_bytes", "training_bytes"]
 REPRODUCES_WITHIN = 0.5
 PICTURES = {"pmnist": "accuracy_over_tasks", "femnist10": "accuracy_against_cost", "mixed": "similar_tasks"}
@@ -67,7 +66,7 @@ def comparison(request: str, short: bool) -> str:
     groups = groups_of(folder)
     groups = [group for strategy in strategies for group in groups if group.strategy == strategy] or groups
     has_labels = "scenario" not in next(iter(groups[0].runs.values()))["settings"]
-    usual = SHORT if short else WITH_LABELS if has_labels else WITHOUT_LABELS
+    usual = WITH_LABELS if has_labels else WITHOUT_LABELS
     # A column such as `-wsn` is the difference from that strategy.
     reference = next((column[1:] for column in columns if column.startswith("-")), "one")
     keys = ["difference" if column.startswith("-") else column for column in columns] or usual
