@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from avalanche_ext.core import features
 from avalanche_ext.core.batched import equal_names
+from avalanche_ext.core.devices import precise
+from avalanche_ext.core.subspace import OUTSIZED, usual_variance
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.task import CurrentTask
@@ -22,7 +24,7 @@ OUTLIER_DISTANCE = 100  # times the median distance from the centre
 def candidate_features(task: CurrentTask, size: int) -> list[Features]:
     """Features of the kind that the model's first layer computes or, failing that, the first task's network's.
 
-    A pretrained model gives a second candidate: its features as it came.
+    A pretrained model gives a second candidate, its features as it came. So do inputs with an outsized column.
     """
     batch, layers = task.data.sample(FITTING_SAMPLES), task.layers()
     x, first = batch[0], task.tensors.modules[layers[0]] if layers else None
@@ -31,11 +33,26 @@ def candidate_features(task: CurrentTask, size: int) -> list[Features]:
             filters = features.fit_filters(x[_typical(x.flatten(1))], max(1, size // features.PATCH_FEATURES))
             return [Features(kind="patches", size=size, filters=filters)]
         if first is None or (isinstance(first, nn.Linear) and first.in_features == x[0].numel()):
-            return [_scaled(Features(kind="inputs", size=size), [features.flattened(x)])]
+            return _of_inputs(features.flattened(x), size)
     adapted, initial = task.without_head(task.store.values(task.label)), task.without_head(task.initial)
     changed = {name: value for name, value in initial.items() if value is not adapted.get(name)}
     has_two = task.pretrained and len(equal_names(changed, adapted)) < len(changed)
     return [_of_network(task, values, batch, size) for values in ([adapted, initial] if has_two else [adapted])]
+
+
+def _of_inputs(rows: Tensor, size: int) -> list[Features]:
+    """An outsized column may only have a small unit, and drown the others. Or it may hold the most, as after a PCA.
+    So the columns are tried both with no more than the usual variance, and as they are.
+    """
+    how, typical = Features(kind="inputs", size=size), precise(rows[_typical(rows)])
+    variances = typical.var(0, correction=0)
+    excess = (variances / usual_variance(variances, typical.square().mean(0))).to(rows)
+    as_they_are = _scaled(how, [rows])
+    if not bool((excess > OUTSIZED).any()):
+        return [as_they_are]
+    units = excess.clamp(min=1).sqrt()
+    evened = _scaled(how, [rows / units])
+    return [evened | {"centre": evened["centre"] * units, "scale": evened["scale"] * units}, as_they_are]
 
 
 def _of_network(task: CurrentTask, values: Values, batch: Batch, size: int) -> Features:

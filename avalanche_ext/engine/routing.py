@@ -2,9 +2,9 @@
 
 The training data decides four things:
 
-- Whether to adapt. On a pretrained model, the router starts with the first task's features, and keeps sums of the
-  original model's beside them. It tries both kinds on the next tasks' samples, and keeps the kind that ranks their
-  true classes higher.
+- Which features to read. Where router_features.py has two candidates, such as a pretrained model's adapted features and
+  its original ones, the router starts with the first, and keeps sums of the second beside them. It tries both on the
+  next tasks' samples, and keeps the kind that ranks their true classes higher.
 - Which samples belong together (core/class_pools.py). Tasks pool a class if its means in them differ by no more than
   chance explains, and share its probability by their sample counts. After `forget`, the pools stay as they were until
   the next task is learnt.
@@ -33,7 +33,7 @@ from avalanche_ext.serving.router import LOGIT_SCALE, Columns, Features, Router
 
 MAX_SAMPLES = 15_000
 BATCH, BLOCK = 256, 1024
-# A pretrained model's own features compete with the adapted ones until this many samples, or tasks, have judged them.
+# Two kinds of features compete until this many samples, or tasks, have judged them.
 JUDGING_SAMPLES, JUDGING_TASKS = 100, 5
 WEIGHING_SAMPLES = 1024
 NETWORK_TRUST = 2
@@ -83,7 +83,7 @@ class FitRouter(Part):
         task.draft.keep_router(Router(added.how, columns))
 
     def _after_contest(self, task: CurrentTask, order: Tensor, added: _Added) -> _Added:
-        """Returns the kind to go on with. The first task cannot judge, because the adapted kind was fitted to it."""
+        """Returns the kind to go on with. The first task cannot judge, because adapted features were fitted to it."""
         rival = self.state["rival"]
         rivals = _add(task, rival["features"], order, rival["sums"])
         if len(self.state["means"]) > 1:

@@ -285,6 +285,17 @@ def test_a_pretrained_model_is_routed_by_the_better_of_its_own_and_its_adapted_f
     assert resumed.training_bytes() < first.training_bytes()  # The other kind's sums are gone.
 
 
+@pytest.mark.parametrize("are_large_columns_noise", [True, False])
+def test_outsized_columns_count_as_much_as_they_tell(are_large_columns_noise):
+    x, y = blobs(0, 900, shape=(8,), classes=9, noise=0.3)
+    noise = torch.randn(900, 2 if are_large_columns_noise else 200, generator=torch.Generator().manual_seed(1))
+    x = torch.cat([x, noise * (1000 if are_large_columns_noise else 0.01)], 1)
+    rows = [torch.isin(y, torch.tensor(group)) & (torch.arange(900) < 600) for group in THIRDS]
+    strategy = trained(ONE, stream(*(dataset(x[own], y[own], 0) for own in rows)), nn.Linear(x.shape[1], 9), **INFER)
+    finished = strategy.method._finished
+    assert right(finished.router.by_class(finished.evidence(x[600:])), y[600:]) > 0.95
+
+
 @pytest.mark.parametrize("sizes", [[1] * 30, [3] * 30, [40] * 5 + [1] * 25, [40] * 25 + [1] * 5])
 def test_with_few_samples_the_discriminant_is_no_worse_than_the_class_means(sizes):
     scales = torch.logspace(0, -1, 100)
