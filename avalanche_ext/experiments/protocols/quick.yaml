@@ -90,7 +90,7 @@ femnist-2:
   <<: *writers
   strategies:
     one: {lr: 0.003}
-    one-warm: {lr: 0.003}
+    one-warm: {lr: 0.002}
     stil+: {lr: 0.001}
 
 cifar100:
@@ -124,7 +124,7 @@ mixed:
   backward_transfer: true
   strategies:
     one: {lr: 0.003}
-    one-warm: {lr: 0.003}
+    one-warm: {lr: 0.002}
     stil+: {optimizer: sgd, lr: 0.05, momentum: 0.9}
 
 cifar100-superclass:
