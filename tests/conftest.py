@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shlex
@@ -26,6 +27,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(QUICK):
             item.add_marker("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection, as at the start of every run, walks all imported modules for half a second.
 
 
 @pytest.fixture(autouse=True)

@@ -68,7 +68,7 @@ def anonymous(run):
 @pytest.mark.parametrize("kind", ALL)
 def test_each_name_gets_the_same_plan_and_search(kind, job):
     def planned(name):
-        asked = Job(strategies=[name, "osn+@lr=1"], tune=6, **job)
+        asked = Job(strategies=[name, "osn+@lr=1,optimizer=adam"], tune=6, **job)
         runs = [*plan_runs(asked), *tried(asked)[1]]
         return [anonymous(run) for run in runs if "lr=1" not in run.label]
 
