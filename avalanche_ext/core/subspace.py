@@ -73,8 +73,9 @@ class InputGram:
         """
         energies = self._column_energies()
         variances = energies - torch.as_tensor(self._sum).square() / self._count
-        is_outsized = variances > OUTSIZED * usual_variance(variances, energies)
-        ordinary = variances.masked_fill(is_outsized, 0).sum(-1, keepdim=True)
+        varying = variances.where(variances > NOISE * energies, torch.nan)
+        usual = varying.nanquantile(0.75, dim=-1, keepdim=True, interpolation="lower")
+        ordinary = variances.masked_fill(variances > OUTSIZED * usual, 0).sum(-1, keepdim=True)
         energy = energies.sum(-1, keepdim=True)
         return ordinary.minimum(torch.as_tensor(self._between_samples).to(energy)).maximum(NOISE * energy)
 
@@ -134,12 +135,6 @@ class InputGram:
 
     def _blocks(self) -> Iterator[Tensor]:
         return (precise(block) for rows in self._rows for block in rows.split(BLOCK, dim=1))
-
-
-def usual_variance(variances: Tensor, energies: Tensor) -> Tensor:
-    """The upper quartile over the columns that vary, along the last axis. It is NaN if none does."""
-    varying = variances.where(variances > NOISE * energies, torch.nan)
-    return varying.nanquantile(0.75, dim=-1, keepdim=True, interpolation="lower")
 
 
 def _remove(rows: Tensor, basis: Tensor | None) -> Tensor:

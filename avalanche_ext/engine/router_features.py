@@ -7,8 +7,6 @@ from torch import Tensor, nn
 
 from avalanche_ext.core import features
 from avalanche_ext.core.batched import equal_names
-from avalanche_ext.core.devices import precise
-from avalanche_ext.core.subspace import OUTSIZED, usual_variance
 from avalanche_ext.core.tree import Values
 from avalanche_ext.engine.host import Batch
 from avalanche_ext.engine.task import CurrentTask
@@ -19,12 +17,13 @@ from avalanche_ext.serving.router import Features
 
 FITTING_SAMPLES, BATCH = 1000, 256
 OUTLIER_DISTANCE = 100  # times the median distance from the centre
+MAX_UNIT_RATIO, MIN_DIFFERING_ROWS = 6, 5  # The ratio is of the largest unit to the lowest decile.
 
 
 def candidate_features(task: CurrentTask, size: int) -> list[Features]:
     """Features of the kind that the model's first layer computes or, failing that, the first task's network's.
 
-    A pretrained model gives a second candidate, its features as it came. So do inputs with an outsized column.
+    A pretrained model gives a second candidate, its features as it came. So do inputs in very different units.
     """
     batch, layers = task.data.sample(FITTING_SAMPLES), task.layers()
     x, first = batch[0], task.tensors.modules[layers[0]] if layers else None
@@ -41,18 +40,30 @@ def candidate_features(task: CurrentTask, size: int) -> list[Features]:
 
 
 def _of_inputs(rows: Tensor, size: int) -> list[Features]:
-    """An outsized column may only have a small unit, and drown the others. Or it may hold the most, as after a PCA.
-    So the columns are tried both with no more than the usual variance, and as they are.
+    """Large columns may only be in another unit, and drown the others. Or they may tell the most, as after a PCA. So
+    if the units differ widely, the columns are tried both in one unit and as they are.
     """
-    how, typical = Features(kind="inputs", size=size), precise(rows[_typical(rows)])
-    variances = typical.var(0, correction=0)
-    excess = (variances / usual_variance(variances, typical.square().mean(0))).to(rows)
+    how, units = Features(kind="inputs", size=size), _units(rows)
     as_they_are = _scaled(how, [rows])
-    if not bool((excess > OUTSIZED).any()):
+    if units.max() <= MAX_UNIT_RATIO * units.sort().values[len(units) // 10]:
         return [as_they_are]
-    units = excess.clamp(min=1).sqrt()
     evened = _scaled(how, [rows / units])
     return [evened | {"centre": evened["centre"] * units, "scale": evened["scale"] * units}, as_they_are]
+
+
+def _units(rows: Tensor) -> Tensor:
+    """How far each column lies from its median where it differs. A deviation would magnify rare pixels and words."""
+    offsets = (rows - _median(rows)).abs().nan_to_num(0, 0).sort(0).values
+    offsets = offsets[: len(rows) - len(rows) // 100]  # The largest may be corrupt.
+    counts = (offsets != 0).sum(0)
+    units, is_known = offsets.norm(dim=0) / counts.clamp(min=1).sqrt(), counts >= MIN_DIFFERING_ROWS
+    if not bool(is_known.any()):
+        return torch.ones_like(units)
+    return units.where(is_known, units.maximum(_median(units[is_known])))
+
+
+def _median(rows: Tensor) -> Tensor:
+    return rows.sort(0).values[(len(rows) - 1) // 2]  # A GPU's own median is not deterministic.
 
 
 def _of_network(task: CurrentTask, values: Values, batch: Batch, size: int) -> Features:
@@ -68,7 +79,7 @@ def _of_network(task: CurrentTask, values: Values, batch: Batch, size: int) -> F
 
 def _typical(rows: Tensor) -> Tensor:
     """False for rows so far from the rest that they alone would decide the centre and the scale of all features."""
-    distances = (rows - rows.sort(0).values[(len(rows) - 1) // 2]).norm(dim=1)  # A GPU's median is not deterministic.
+    distances = (rows - _median(rows)).norm(dim=1)
     usual = distances[distances > 0].median() if bool((distances > 0).any()) else 0
     return distances <= OUTLIER_DISTANCE * usual
 

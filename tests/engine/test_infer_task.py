@@ -285,11 +285,10 @@ def test_a_pretrained_model_is_routed_by_the_better_of_its_own_and_its_adapted_f
     assert resumed.training_bytes() < first.training_bytes()  # The other kind's sums are gone.
 
 
-@pytest.mark.parametrize("are_large_columns_noise", [True, False])
-def test_outsized_columns_count_as_much_as_they_tell(are_large_columns_noise):
+@pytest.mark.parametrize(("columns", "scale", "zeros"), [(2, 1000, 0), (12, 1000, 0), (2, 1e5, 0.9), (200, 0.01, 0)])
+def test_columns_count_by_what_they_tell_and_not_by_their_unit(columns, scale, zeros):
     x, y = blobs(0, 900, shape=(8,), classes=9, noise=0.3)
-    noise = torch.randn(900, 2 if are_large_columns_noise else 200, generator=torch.Generator().manual_seed(1))
-    x = torch.cat([x, noise * (1000 if are_large_columns_noise else 0.01)], 1)
+    x = torch.cat([x, scale * torch.randn(900, columns) * (torch.rand(900, columns) >= zeros)], 1)
     rows = [torch.isin(y, torch.tensor(group)) & (torch.arange(900) < 600) for group in THIRDS]
     strategy = trained(ONE, stream(*(dataset(x[own], y[own], 0) for own in rows)), nn.Linear(x.shape[1], 9), **INFER)
     finished = strategy.method._finished
