@@ -289,10 +289,31 @@ def test_a_pretrained_model_is_routed_by_the_better_of_its_own_and_its_adapted_f
 def test_columns_count_by_what_they_tell_and_not_by_their_unit(columns, scale, zeros):
     x, y = blobs(0, 900, shape=(8,), classes=9, noise=0.3)
     x = torch.cat([x, scale * torch.randn(900, columns) * (torch.rand(900, columns) >= zeros)], 1)
+    assert routers_accuracy("inputs", nn.Linear(x.shape[1], 9), x, y) > 0.95
+
+
+@pytest.mark.parametrize(("channels", "scale"), [(1, 1000), (6, 0.01)])
+def test_so_do_an_images_channels(channels, scale):
+    x, y = blobs(0, 900, shape=(2, 8, 8), classes=9, noise=0.3)
+    x = torch.cat([x, scale * (5 + torch.randn(900, channels, 8, 8))], 1)
+    assert routers_accuracy("patches", nn.Sequential(nn.Conv2d(2 + channels, 9, 8), nn.Flatten()), x, y) > 0.95
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.parametrize("columns", [2, 16])
+def test_so_do_raw_columns_that_a_head_reads(columns, pretrained):
+    x, y = blobs(0, 900, shape=(16,), classes=9, noise=0.3)
+    x = torch.cat([x, 1000 * torch.randn(900, columns)], 1)[..., None].repeat(1, 1, 2)
+    model = nn.Sequential(nn.MaxPool1d(2), nn.Flatten(), nn.Linear(16 + columns, 9))
+    assert routers_accuracy("network", model, x, y, pretrained=pretrained) > 0.95
+
+
+def routers_accuracy(kind, model, x, y, **options):
     rows = [torch.isin(y, torch.tensor(group)) & (torch.arange(900) < 600) for group in THIRDS]
-    strategy = trained(ONE, stream(*(dataset(x[own], y[own], 0) for own in rows)), nn.Linear(x.shape[1], 9), **INFER)
+    strategy = trained(ONE, stream(*(dataset(x[own], y[own], 0) for own in rows)), model, **INFER, **options)
     finished = strategy.method._finished
-    assert right(finished.router.by_class(finished.evidence(x[600:])), y[600:]) > 0.95
+    assert finished.router.features["kind"] == kind
+    return right(finished.router.by_class(finished.evidence(x[600:])), y[600:])
 
 
 @pytest.mark.parametrize("sizes", [[1] * 30, [3] * 30, [40] * 5 + [1] * 25, [40] * 25 + [1] * 5])
