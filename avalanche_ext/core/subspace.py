@@ -16,6 +16,9 @@ from avalanche_ext.core.devices import precise
 NOISE = 1e-12
 # A column is outsized at this many times the upper quartile of the columns' variances. Ours stay under 6 on images.
 OUTSIZED = 30
+# In raw data, it is enough that a column is outsized among the smaller ones, if those are a tenth of all. Only columns
+# that change in a quarter of the rows count there: a margin's pixels vary little only because ink is rare there.
+MIN_ORDINARY, MIN_CHANGES = 0.1, 0.25
 BLOCK = 256  # Rows are widened to float64 this many at a time.
 
 
@@ -23,15 +26,17 @@ class InputGram:
     """RᵀR of the rows R (groups, n, width) that one weight has multiplied.
 
     It holds R while that is the smaller, and RᵀR from then on. So it is exact at any width, and its memory is bounded
-    however many rows come.
+    however many rows come. `is_raw` says that R is the user's data, whose columns may have different units.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_raw: bool = False) -> None:
+        self._is_raw = is_raw
         self._gram: Tensor | None = None
         self._rows: list[Tensor] = []
         self._count = 0
         self._sum: Tensor | float = 0
         self._between_samples: Tensor | float = 0
+        self._changes: Tensor | int = 0
 
     def add(self, rows: Tensor, between_samples: Tensor | float = math.inf) -> "InputGram":
         """Nobody may write to `rows` afterwards. Where a sample has many rows, `between_samples` is the part of their
@@ -41,6 +46,8 @@ class InputGram:
         self.device, self._count, self._shape = rows.device, self._count + count, (groups, width)
         self._sum += sum(precise(block).sum(1) for block in rows.split(BLOCK, dim=1))
         self._between_samples += between_samples
+        if self._is_raw:
+            self._changes += (rows[:, 1:] != rows[:, :-1]).sum(1)
         self._rows.append(rows)
         if self._count > width:
             if self._gram is None:
@@ -75,7 +82,11 @@ class InputGram:
         variances = energies - torch.as_tensor(self._sum).square() / self._count
         varying = variances.where(variances > NOISE * energies, torch.nan)
         usual = varying.nanquantile(0.75, dim=-1, keepdim=True, interpolation="lower")
-        ordinary = variances.masked_fill(variances > OUTSIZED * usual, 0).sum(-1, keepdim=True)
+        is_outsized = variances > OUTSIZED * usual
+        if self._is_raw:
+            is_dense = torch.as_tensor(self._changes).to(energies.device) >= MIN_CHANGES * self._count
+            is_outsized |= variances >= _above_gap(varying.where(is_dense, torch.nan))
+        ordinary = variances.masked_fill(is_outsized, 0).sum(-1, keepdim=True)
         energy = energies.sum(-1, keepdim=True)
         return ordinary.minimum(torch.as_tensor(self._between_samples).to(energy)).maximum(NOISE * energy)
 
@@ -135,6 +146,17 @@ class InputGram:
 
     def _blocks(self) -> Iterator[Tensor]:
         return (precise(block) for rows in self._rows for block in rows.split(BLOCK, dim=1))
+
+
+def _above_gap(variances: Tensor) -> Tensor:
+    """The least variance that is outsized among the smaller ones alone, or infinity. Many large columns would
+    otherwise hide each other. NaNs are left out.
+    """
+    ascending = variances.sort(-1).values
+    smaller = torch.arange(ascending.shape[-1], device=ascending.device)
+    usual = ascending[..., (smaller - 1).clamp(min=0) * 3 // 4]
+    are_enough = smaller >= MIN_ORDINARY * ascending.isfinite().sum(-1, keepdim=True)
+    return ascending.where(are_enough & (ascending > OUTSIZED * usual), torch.inf).amin(-1, keepdim=True)
 
 
 def _remove(rows: Tensor, basis: Tensor | None) -> Tensor:

@@ -93,7 +93,8 @@ class CurrentTask:
 
     def layer_inputs(self, names: Collection[str], samples: int) -> Iterator[tuple[str, InputGram]]:
         """What each of these weights multiplies, on some of the task's samples. They come one at a time."""
-        return self.trial().grams(names, samples)
+        first = self.layers()[:1]
+        return self.trial().grams(names, samples, raw=[name for name in names if owner(name) in first])
 
     def gradients(self, names: Collection[str], samples: int) -> Values:
         """Of the mean loss on some of the task's samples, in evaluation mode. The live model is not touched."""

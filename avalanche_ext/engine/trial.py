@@ -124,10 +124,10 @@ class Trial:
         found = layer_features(self.tensors, layers, self.run, self._data.split(batch, MAX_BATCH))
         return {layer: features[: row_count(batch)] for layer, features in found.items()}
 
-    def grams(self, names: Collection[str], samples: int) -> Iterator[tuple[str, InputGram]]:
+    def grams(self, names: Collection[str], samples: int, raw: Collection[str]) -> Iterator[tuple[str, InputGram]]:
         """The Gram matrices of the current task's inputs to the weights `names`, one at a time to save memory."""
         chosen = torch.randperm(len(self._data.dataset))[:samples]
-        return collect_grams(self.tensors, names, self.run, lambda: self._data.batches_of(chosen, MAX_GRAM_BATCH))
+        return collect_grams(self.tensors, names, self.run, lambda: self._data.batches_of(chosen, MAX_GRAM_BATCH), raw)
 
     @torch.enable_grad()
     def gradients(self, names: Collection[str], samples: int) -> dict[str, Tensor]:

@@ -49,9 +49,14 @@ def watching_rows(model: NamedTensors, names: Collection[str], see: Callable[[st
 
 
 def collect_grams(
-    model: NamedTensors, names: Collection[str], forward: Forward, batches: Callable[[], Iterable[Nest]]
+    model: NamedTensors,
+    names: Collection[str],
+    forward: Forward,
+    batches: Callable[[], Iterable[Nest]],
+    raw: Collection[str],
 ) -> Iterator[tuple[str, InputGram]]:
-    """Yields the inputs of each weight that `batches` reach. Patches and positions are thinned at random.
+    """Yields the inputs of each weight that `batches` reach. Patches and positions are thinned at random. The weights
+    `raw` read the data itself.
 
     The Gram matrices of all layers can outweigh the model many times. So one pass over the batches measures only as
     many layers as take half the model's bytes, and always at least one.
@@ -66,7 +71,7 @@ def collect_grams(
         with torch.autocast(rows.device.type, enabled=False):
             kept = _thinned(rows, MAX_ROWS_PER_SAMPLE * row_count(batch))
             variance = kept.shape[1] * _variance_between_samples(rows, row_count(batch))
-            grams.setdefault(name, InputGram()).add(kept, variance)
+            grams.setdefault(name, InputGram(name in raw)).add(kept, variance)
         while len(grams) > 1 and sum(gram.nbytes for gram in grams.values()) > budget:
             deferred.add(grams.popitem()[0])
 

@@ -64,12 +64,13 @@ def test_old_tasks_are_kept_on_inputs_that_are_not_normalised(kind, optimizer, i
 
 
 @pytest.mark.parametrize("kind", [STIL, GPM, OSN])
-def test_columns_on_a_far_larger_scale_leave_the_others_protected(kind):
-    x, y = blobs(0, 400, shape=(24,))
-    x[:, :2] *= torch.tensor([1000, 50])
-    strategy = build(kind, nn.Sequential(nn.Linear(24, 16), nn.ReLU(), nn.Linear(16, 3)), energy=0.95)
+@pytest.mark.parametrize("scales", [[1000, 50], [20] * 11, [1000] * 12 + [20] * 8])
+def test_columns_on_a_far_larger_scale_leave_the_others_protected(kind, scales):
+    x, y = blobs(0, 400, shape=(22 + len(scales),))
+    x[:, 22:] *= torch.tensor(scales)
+    strategy = build(kind, nn.Sequential(nn.Linear(x.shape[1], 16), nn.ReLU(), nn.Linear(16, 3)), energy=0.95)
     strategy.learn(TensorDataset(x, y))
-    assert 0.94 < protected_share(strategy, "0.weight", x * (torch.arange(24) >= 2)) < 0.99
+    assert 0.94 < protected_share(strategy, "0.weight", x * (torch.arange(x.shape[1]) < 22)) < 0.99
 
 
 @pytest.mark.parametrize("samples", [20, 200])
@@ -80,6 +81,20 @@ def test_the_variance_leaves_out_only_outsized_columns(samples):
     by_column = samples * rows.double().var(1, correction=0)
     expected = torch.stack([by_column[0, 1:].sum(), by_column[1].sum()])
     torch.testing.assert_close(InputGram().add(rows).variance[:, 0], expected)
+
+
+@pytest.mark.parametrize(("is_raw", "ordinary"), [(True, 5), (False, 40)])
+def test_only_in_raw_data_may_most_columns_be_outsized(is_raw, ordinary):
+    rows = torch.randn(1, 200, 40) * torch.tensor([1] * 5 + [20] * 15 + [1000] * 20)
+    expected = 200 * rows[..., :ordinary].double().var(1, correction=0).sum()
+    torch.testing.assert_close(InputGram(is_raw).add(rows).variance[0, 0], expected)
+
+
+def test_columns_that_rarely_change_make_no_other_one_outsized():
+    rows = torch.randn(1, 200, 40)
+    rows[..., :20] = 1 - (torch.rand(200, 20) < 0.02) / 255  # as in the margin of a scan
+    expected = 200 * rows.double().var(1, correction=0).sum()
+    torch.testing.assert_close(InputGram(is_raw=True).add(rows).variance[0, 0], expected)
 
 
 @pytest.mark.parametrize("kind", [STIL, GPM])
